@@ -21,7 +21,7 @@ import torch
 import transformers
 
 import cramming_sas as cs
-from cramming_sas.config.schema import TaskSettings
+from cramming_sas.config.finetuning_schema import TaskSettings
 from cramming_sas.finetuning.user_task import load_user_task
 from cramming_sas.runtime.device import DTYPES, select_precision
 from cramming_sas.tasks.glue import GLUE_TASKS

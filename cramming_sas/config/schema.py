@@ -11,13 +11,11 @@ from pydantic.dataclasses import dataclass
 
 from ..storage.documents import flatten_dict
 from ..storage.schemas import JsonObject
-from ..tasks.glue import GLUE_TASKS
 from .data_schema import DataSettings
 from .fields import (
     DATACLASS_CONFIG,
     AutoOrBoolean,
     Betas,
-    EpochCount,
     Fraction,
     FractionBelowOne,
     GainValue,
@@ -26,10 +24,9 @@ from .fields import (
     Seed,
     setting,
 )
+from .finetuning_schema import GlueSettings, TaskSettings
 
 MatrixKind = Literal["dense", "orthogonal", "identity", "near_identity", "near_orthogonal"]
-MetricName = Literal["accuracy", "macro_f1", "matthews_correlation", "pearson", "spearmanr"]
-TaskName = Literal[*GLUE_TASKS]  # type: ignore[valid-type]
 
 
 @dataclass(config=DATACLASS_CONFIG)
@@ -100,45 +97,6 @@ class TrainSettings:
     batch_size: int = setting(8192, "Final batch size in sequences", 1, 2**20)
     batch_step: int = setting(64, "Initial batch size, and the increment of the batch ramp", 1, 2**20)
     batch_full_at: Fraction = setting(0.6, "Fraction of the budget at which the batch ramp ends")
-
-
-@dataclass(config=DATACLASS_CONFIG)
-class GlueSettings:
-    source: str = setting("nyu-mll/glue", "Hub dataset, or a directory with a subdirectory per task")
-    tasks: list[TaskName] = setting(["cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte"], "Tasks to run")
-    seeds: list[Seed] = setting([0, 1, 2], "Fine-tuning seeds")
-    protocol: Literal["cramming", "tuned"] = setting("cramming", "One setting for all tasks, or a search for each")
-    search_lrs: list[Positive] | None = setting(None, "Rates that `tuned` tries; null: 0.1, 0.2, 0.5 and 1 × `glue.lr`")
-    search_epochs: list[EpochCount] | None = setting(None, "Epoch counts that `tuned` tries; null: each task's own")
-    epochs: int = setting(5, "Epochs; 0 evaluates a model that already has a head", 0, 1000)
-    label_order: list[str] | None = setting(None, "The task's labels in the order of a trained head's outputs")
-    batch_size: int = setting(32, "Batch size in examples", 1, 2**16)
-    lr: Positive = setting(1.5e-4, "Peak learning rate")
-    warmup: FractionBelowOne = setting(0.1, "Fraction of the steps spent on warmup")
-    betas: Betas = setting([0.9, 0.98], "AdamW betas")
-    eps: Positive = setting(1e-6, "AdamW epsilon")
-    weight_decay: NonNegative = setting(0.0, "Weight decay, applied to matrices only")
-    dropout: FractionBelowOne = setting(0.1, "Dropout probability")
-    pooling: Literal["first", "mean"] = setting("first", "Classify from the first token or the mean of all tokens")
-    max_length: int = setting(128, "Maximum tokens per example; follows a longer `data.row_length`", 8, 2**14)
-    max_train_rows: int | None = setting(None, "Maximum training examples per task", 1, 10**9)
-    keep: bool = setting(False, "Save the fine-tuned models")
-    test: bool = setting(False, "Also predict the test sets")
-
-
-@dataclass(config=DATACLASS_CONFIG)
-class TaskSettings:
-    name: str | None = setting(None, "Name of your task; null: that of `task.train_file`")
-    train_file: str | None = setting(None, "CSV, TSV, JSON Lines or Parquet file, or Hub dataset; replaces GLUE")
-    validation_file: str | None = setting(None, "File to score on; null: the dataset's own split, or held-out examples")
-    subset: str | None = setting(None, "Configuration name of a Hub dataset")
-    text_columns: list[str] | None = setting(None, "One or two text columns; null: `text`, or all but the label")
-    label_column: str = setting("label", "Column of the class names or the regression target")
-    labels: list[str] | None = setting(None, "Class names; null: those of the training examples")
-    type: Literal["auto", "classification", "regression"] = setting("auto", "auto regresses on continuous numbers")
-    metric: MetricName | None = setting(None, "The reported score; null: accuracy, or Pearson for regression")
-    validation_fraction: float = setting(0.1, "Fraction to hold out if there is no validation file", 0.001, 0.9)
-    split_seed: Seed = setting(0, "Seed that selects the held-out examples")
 
 
 @dataclass(config=DATACLASS_CONFIG)

@@ -10,11 +10,12 @@ from ..errors import UserError, make_unknown_name_error
 from ..storage.schemas import JsonObject
 from ..tasks.glue import GLUE_TASKS
 from .blocks import is_block_source
+from .finetuning_schema import GlueSettings, TaskSettings
 from .lists import parse_list
 from .presets import load_preset
 from .reference import describe_schema, format_value
 from .resolution import collect_explicit_values, merge_presets, read_config_argument
-from .schema import GlueSettings, ModelSettings, Settings, TaskSettings, flatten_settings
+from .schema import ModelSettings, Settings, flatten_settings
 from .units import parse_amount, parse_token_count
 
 MIN_BPE_VOCAB_SIZE = 256 + 5  # the bytes and the special tokens

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..config.schema import GlueSettings, Settings, flatten_settings
+from ..config.finetuning_schema import GlueSettings
+from ..config.schema import Settings, flatten_settings
 from ..errors import UserError
 from ..storage.files import compute_fingerprint
 from ..storage.result_schemas import TaskDataInfo

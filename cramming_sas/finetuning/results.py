@@ -3,7 +3,8 @@
 import dataclasses
 from pathlib import Path
 
-from ..config.schema import GlueSettings, Settings
+from ..config.finetuning_schema import GlueSettings
+from ..config.schema import Settings
 from ..config.sweep import FINETUNING_DIRECTORY
 from ..errors import UserError
 from ..storage.documents import FINETUNING_MANIFEST, TASK_RESULT, check_settings_match

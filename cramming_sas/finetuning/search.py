@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..config.schema import GlueSettings
+from ..config.finetuning_schema import GlueSettings
 from ..errors import UserError
 from ..storage.documents import DocumentFormat
 from ..storage.files import compute_fingerprint

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..config.schema import GlueSettings
+from ..config.finetuning_schema import GlueSettings
 from ..console import ProgressCallback
 from ..errors import UserError
 from ..model import SasForSequenceClassification

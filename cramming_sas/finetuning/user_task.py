@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..config.schema import TaskSettings
+from ..config.finetuning_schema import TaskSettings
 from ..errors import UserError
 from ..storage.hub import is_hub_name, translate_hub_errors
 from ..tasks import labels as label_parsing

@@ -5,7 +5,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from ..config.schema import GlueSettings, TrainSettings
+from ..config.finetuning_schema import GlueSettings
+from ..config.schema import TrainSettings
 from .muon import Muon
 
 

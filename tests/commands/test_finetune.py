@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from cramming_sas import UserError, finetune, load_settings, pretrain, table
-from cramming_sas.config.schema import GlueSettings
+from cramming_sas.config.finetuning_schema import GlueSettings
 from cramming_sas.demo.generator import write_tasks
 from cramming_sas.finetuning.classifier import ClassifierFactory
 from cramming_sas.tasks.glue import GLUE_TASKS

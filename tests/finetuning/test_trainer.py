@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from cramming_sas import load_settings
-from cramming_sas.config.schema import GlueSettings
+from cramming_sas.config.finetuning_schema import GlueSettings
 from cramming_sas.finetuning import backends, batching
 from cramming_sas.finetuning.batching import TokenizedSplit
 from cramming_sas.finetuning.trainer import compute_learning_rate, predict_labels, train_classifier

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from cramming_sas import UserError
-from cramming_sas.config.schema import TaskSettings
+from cramming_sas.config.finetuning_schema import TaskSettings
 from cramming_sas.finetuning.user_task import load_user_task
 from cramming_sas.tasks.splitting import split_examples
 from cramming_sas.tasks.task import Examples
