@@ -9,7 +9,7 @@ from .console import configure_logging
 from .errors import Diverged, Interrupted, UserError
 from .storage.platforms import check_platform
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from .commands.bench import bench as bench

@@ -134,7 +134,7 @@ COMMANDS = {
         "write a run or a checkpoint as a model directory with a model card",
         "checkpoint=runs/sas out=my-model",
         lambda args: api.export(api.load_settings(*args.arguments)),
-        "checkpoint out push private trust_remote_code",
+        "checkpoint out format quantize push private trust_remote_code",
     ),
     "submission": Command(
         "zip a run's test-set predictions for the GLUE server",

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 from pydantic.dataclasses import dataclass
 
-from .fields import DATACLASS_CONFIG, Positive, setting
+from .fields import DATACLASS_CONFIG, Positive, Section, setting
 
 
 def _parse_source(value: Any) -> Any:
@@ -20,7 +20,7 @@ Source = Annotated[str | list[str] | None, BeforeValidator(_parse_source)]
 
 
 @dataclass(config=DATACLASS_CONFIG)
-class DataSettings:
+class DataSettings(Section):
     preset: str = setting("pile", "Data preset; also written `data=`")
     source: Source = setting(None, "Hub dataset, file, directory or glob, a list of those, or a prepared corpus")
     weights: list[Positive] | None = setting(None, "Each source's share of a batch; null: in proportion to its size")

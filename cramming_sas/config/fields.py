@@ -1,11 +1,21 @@
 """The types and the field constructor that the settings share."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 DATACLASS_CONFIG = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
+T = TypeVar("T")
 
+
+def _check_distinct(items: list[Any]) -> list[Any]:
+    if not 0 < len(items) == len(set(items)):
+        raise ValueError("must have at least one value and no duplicates")
+    return items
+
+
+# On the command line, only commas separate the items of a list of `str`. In other lists, spaces do too.
+DistinctList = Annotated[list[T], AfterValidator(_check_distinct)]
 Seed = Annotated[int, Field(ge=0, le=2**32 - 1)]
 EpochCount = Annotated[int, Field(ge=1, le=1000)]
 Positive = Annotated[float, Field(ge=1e-30, le=1e6)]
@@ -16,6 +26,13 @@ GainValue = Annotated[float, Field(ge=-1000, le=1000)]
 Betas = Annotated[list[FractionBelowOne], Field(min_length=2, max_length=2)]
 # YAML parses true and false as booleans.
 AutoOrBoolean = Annotated[Literal["auto", "true", "false"], BeforeValidator(lambda value: str(value).lower())]
+
+
+class Section:
+    """The base of the settings dataclasses."""
+
+    def validate(self) -> None:
+        """Raise `UserError` if the section's values, each of which has its declared type, contradict one another."""
 
 
 def setting(default: Any, description: str, minimum: float | None = None, maximum: float | None = None) -> Any:

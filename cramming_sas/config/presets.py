@@ -51,7 +51,7 @@ def read_settings_file(path: Path) -> JsonObject:
         raise UserError(f"Cannot read the settings file {path}: {error}") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} must be a YAML mapping of `key: value` lines.")
-    if "format" in values:  # a run's config.yaml
+    if values.get("format") == RUN_CONFIG.name:
         values = RUN_CONFIG.load(values, path)
         del values["version"]
         values |= _find_moved_run(values, RunDirectory(path.parent))

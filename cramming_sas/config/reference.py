@@ -31,6 +31,7 @@ class SettingInfo(NamedTuple):
     choices: list[str]  # empty unless the values are enumerated
     bounds: str  # empty unless the values are numbers
     is_list: bool
+    is_text: bool  # the value, or each item, is any string
 
 
 @functools.cache
@@ -50,7 +51,9 @@ def _describe_field(field: JsonObject) -> SettingInfo:
     non_null = field.get("anyOf", [field])[0]
     item = non_null.get("items", non_null)
     bounds = f"{item['minimum']:.10g} to {item['maximum']:.10g}" if "minimum" in item else ""
-    return SettingInfo(field["default"], field["description"], item.get("enum", []), bounds, "items" in non_null)
+    choices = item.get("enum", [item["const"]] if "const" in item else [])
+    is_text = item.get("type") == "string" and not choices
+    return SettingInfo(field["default"], field["description"], choices, bounds, "items" in non_null, is_text)
 
 
 def format_value(value: Any) -> str:

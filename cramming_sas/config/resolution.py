@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..errors import UserError
+from ..storage.documents import RUN_CONFIG
 from ..storage.migrations import ADDED_SETTINGS
 from ..storage.model_sources import read_model_config, resolve_local_model, resolve_model
 from ..storage.schemas import JsonObject
@@ -31,7 +32,8 @@ def collect_explicit_values(overrides: JsonObject, reduce_stored: bool = False) 
     """
     values = _expand_data_key(read_config_argument(overrides))
     file_values = _expand_data_key(values.pop("config", None) or {})
-    if file_values.pop("format", None):
+    if file_values.get("format") == RUN_CONFIG.name:
+        del file_values["format"]
         if reduce_stored or any(str(values[k]) != str(file_values.get(k)) for k in SELECTING_KEYS if k in values):
             init_block = _read_init_settings(init)[1] if (init := file_values.get("init")) else None
             file_values = list_nondefault_values(file_values, _resolve_selected_block(file_values, init_block))

@@ -5,10 +5,12 @@ entry in storage/migrations.py and, if it affects the corpus, in corpus/cache.py
 """
 
 import dataclasses
+import math
 from typing import Any, Literal
 
 from pydantic.dataclasses import dataclass
 
+from ..errors import UserError
 from ..storage.documents import flatten_dict
 from ..storage.schemas import JsonObject
 from .data_schema import DataSettings
@@ -16,11 +18,13 @@ from .fields import (
     DATACLASS_CONFIG,
     AutoOrBoolean,
     Betas,
+    DistinctList,
     Fraction,
     FractionBelowOne,
     GainValue,
     NonNegative,
     Positive,
+    Section,
     Seed,
     setting,
 )
@@ -30,7 +34,7 @@ MatrixKind = Literal["dense", "orthogonal", "identity", "near_identity", "near_o
 
 
 @dataclass(config=DATACLASS_CONFIG)
-class ModelSettings:
+class ModelSettings(Section):
     block: str = setting("sas_p", "Block class; set by `block`")
     code_hash: str | None = setting(None, "Hash of a custom block's code; set by `block`")
     layers: int = setting(16, "Number of blocks", 1, 1024)
@@ -60,6 +64,16 @@ class ModelSettings:
     beta_ff: GainValue | None = setting(None, "Initial gain on the MLP branch; null: the block's own")
     train_betas: bool | None = setting(None, "Train the two branch gains; null: only in skipless blocks")
 
+    def validate(self) -> None:
+        if self.width % self.heads:
+            remedy = f"model.heads={math.gcd(self.width, self.heads)} would"
+            raise UserError(f"model.heads={self.heads} does not divide model.width={self.width}; {remedy}.")
+        if self.causal and self.neighbours:
+            raise UserError(f"model.neighbours must be 0 when model.causal=true, got {self.neighbours}.")
+        name, divisor = ("model.width / model.heads", self.heads) if self.positions == "rotary" else ("model.width", 1)
+        if self.width // divisor % 2:
+            raise UserError(f"{name} must be even when model.positions={self.positions}, got {self.width // divisor}.")
+
 
 # The config.json key of each model setting.
 MODEL_CONFIG_KEYS = {field.name: field.name for field in dataclasses.fields(ModelSettings)} | {
@@ -81,7 +95,7 @@ def get_config_values(model: ModelSettings) -> JsonObject:
 
 
 @dataclass(config=DATACLASS_CONFIG)
-class TrainSettings:
+class TrainSettings(Section):
     lr: Positive = setting(1e-3, "Peak learning rate")
     lr_start: Fraction = setting(0.25, "Initial learning rate, as a fraction of the peak")
     lr_peak_at: FractionBelowOne = setting(0.75, "Fraction of the budget at which the warmup ends")
@@ -98,6 +112,10 @@ class TrainSettings:
     batch_step: int = setting(64, "Initial batch size, and the increment of the batch ramp", 1, 2**20)
     batch_full_at: Fraction = setting(0.6, "Fraction of the budget at which the batch ramp ends")
 
+    def validate(self) -> None:
+        if (decay_start := self.lr_peak_at + self.lr_hold) >= 1:
+            raise UserError(f"train.lr_peak_at + train.lr_hold must be below 1 to allow a decay, got {decay_start:g}.")
+
 
 @dataclass(config=DATACLASS_CONFIG)
 class Settings:
@@ -112,8 +130,9 @@ class Settings:
     out: str | None = setting(None, "Output directory; `pretrain` defaults to `runs/BLOCK-SIZE-RECIPE-seedN`")
     init: str | None = setting(None, "Finished run or model directory from which to continue pretraining")
     checkpoint: str | None = setting(None, "Run, checkpoint or model to use; ours supply `size` and `recipe`")
-    blocks: list[str] = setting(["pre_ln", "parallel", "v_skipinit", "sas", "sas_p"], "Blocks to compare")
-    seeds: list[Seed] | None = setting(None, "Pretraining seeds for `compare`; null: `seed`")
+    blocks: DistinctList[str] = setting(["pre_ln", "parallel", "v_skipinit", "sas", "sas_p"], "Blocks to compare")
+    seeds: DistinctList[Seed] | None = setting(None, "Pretraining seeds for `compare`; null: `seed`")
+    tasks: DistinctList[str] | None = setting(None, "YAML files of `task.*` settings, one for each task; replaces GLUE")
     spread: bool = setting(False, "Give each rank or array job of `compare` whole runs, on one GPU each")
     input_file: str | None = setting(None, "CSV, TSV, JSON Lines or Parquet file for `predict` to label")
     save_every: str = setting("14m", "Checkpoint interval, as a time or a token count")
@@ -125,6 +144,8 @@ class Settings:
     micro_batch: str = setting("auto", "Sequences per forward pass, or `auto`")
     trackers: list[Literal["tensorboard", "wandb"]] = setting([], "Experiment trackers")
     trust_remote_code: bool = setting(False, "Allow a model to run its own code, such as a custom block")
+    format: Literal["safetensors", "onnx"] = setting("safetensors", "Format in which `export` writes the model")
+    quantize: Literal["int8"] | None = setting(None, "Type to which `export` quantizes the weights; null: float32")
     push: str | None = setting(None, "Hub repository to which `export` uploads")
     private: bool = setting(True, "Upload only to a private repository")
     model: ModelSettings = dataclasses.field(default_factory=ModelSettings)

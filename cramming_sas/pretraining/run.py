@@ -126,6 +126,7 @@ def initialize_run(
             raise make_missing_corpus_error(run, settings, choice, "its corpus")
         RUN_SUMMARY.write(run.summary_path, _build_initial_summary(settings, choice, corpus, model))
     config = dataclasses.asdict(settings)
+    del config["format"]  # the key belongs to the document's header, and only `export` reads the setting
     if is_sized_by_budget(settings):
         config["data"]["tokens"] = str(choice.target_tokens)
     if choice.is_version1:

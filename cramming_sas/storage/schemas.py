@@ -64,7 +64,7 @@ class CheckpointManifest(TypedDict):
 
 
 class RunSummary(TypedDict, total=False):
-    """Fields appear as the run proceeds. A finished run has all but `cause`."""
+    """Fields appear as the run proceeds. A finished run has all but `cause` and `backend_fallback`."""
 
     status: RunStatus
     cause: str  # of the divergence
@@ -86,7 +86,9 @@ class RunSummary(TypedDict, total=False):
     device_count: int
     precision: str
     backend: str  # "torch + triton" if the run was resumed on the other one
+    backend_fallback: str  # why `auto` left a faster execution mode
     compiled: bool
+    cuda_graphs: bool
     micro_batch: int
     peak_memory_bytes: int
     preparation_seconds: float
