@@ -1,5 +1,6 @@
 """Atomic writes, directory locks and checksums."""
 
+import errno
 import hashlib
 import json
 import logging
@@ -12,6 +13,12 @@ from pathlib import Path
 from ..errors import UserError
 
 logger = logging.getLogger(__name__)
+
+DISK_FULL_ERRNOS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
+
+class DiskFullError(UserError, OSError):
+    """A write exceeded the free space, a quota or the file size limit."""
 
 
 def get_cache_directory() -> Path:
@@ -28,19 +35,56 @@ def get_free_bytes(path: Path) -> int:
 
 
 @contextmanager
-def write_atomically(target: Path) -> Iterator[Path]:
-    """Yield a temporary path for a file or a flat directory, then fsync it and rename it to `target`."""
+def write_atomically(target: Path, overwrite: bool = True) -> Iterator[Path]:
+    """Yield a temporary path for a file or a directory, then fsync it and rename it to `target`.
+
+    Its files get the permissions that the umask allows. With `overwrite=False`, a file at `target` is an error, even
+    if another process creates it in the meantime.
+    """
     temporary_path = _get_temporary_path(target)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    remove_path(temporary_path)
-    try:
-        yield temporary_path
-        for path in [*temporary_path.iterdir(), temporary_path] if temporary_path.is_dir() else [temporary_path]:
-            _fsync_path(path)
-        temporary_path.replace(target)
-        _fsync_path(target.parent)
-    finally:
+    with _translate_disk_full_errors(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
         remove_path(temporary_path)
+        try:
+            file_mode = _probe_default_file_mode(temporary_path)
+            yield temporary_path
+            for path in [*temporary_path.rglob("*"), temporary_path]:
+                if path.is_file() and path.stat().st_mode != file_mode:  # safetensors creates files with mode 600
+                    path.chmod(file_mode)
+                _fsync_path(path)
+            if not overwrite:
+                _create_exclusively(target)
+            temporary_path.replace(target)
+            _fsync_path(target.parent)
+        finally:
+            remove_path(temporary_path)
+
+
+@contextmanager
+def _translate_disk_full_errors(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # safetensors and tokenizers raise their own types, which have no errno
+        if cause := next((text for text in map(os.strerror, DISK_FULL_ERRNOS) if text in str(error)), None):
+            raise DiskFullError(f"Cannot write {target}: {cause}. Free disk space, and run this again.") from None
+        raise
+
+
+def _probe_default_file_mode(path: Path) -> int:
+    """Create a file to read its mode, because `os.umask` cannot be read without a race between threads."""
+    path.touch()
+    mode = path.stat().st_mode
+    path.unlink()
+    return mode
+
+
+def _create_exclusively(path: Path) -> None:
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        raise UserError(f"{path} exists, and nothing is overwritten. Remove it, or choose another out=.") from None
 
 
 def write_text_atomically(target: Path, text: str) -> None:
