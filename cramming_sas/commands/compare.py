@@ -24,8 +24,8 @@ def compare(*arguments: str) -> list[Path]:
     """
     experiments = list_experiments(parse_overrides(arguments))
     # Imported after the settings are validated, because importing torch takes seconds.
+    from ..pretraining.corpus_sizing import size_corpus_for_runs
     from ..runtime.workers import claim_run, detach_from_process_group
-    from .pretrain import size_corpus_for_runs
     from .report import write_report
 
     if is_spread := experiments[0].pretraining.spread:

@@ -22,7 +22,7 @@ from ..finetuning.data import load_task_data, needs_transfer
 from ..finetuning.loading import ModelLoader, translate_load_errors
 from ..finetuning.results import get_results_directory
 from ..finetuning.user_task import is_hub_dataset, load_user_task
-from ..pretraining.corpus_sizing import choose_token_count
+from ..pretraining.corpus_sizing import choose_token_count, warn_if_corpus_is_short
 from ..pretraining.estimates import (
     BYTES_PER_WEIGHT,
     estimate_memory_bytes,
@@ -38,7 +38,7 @@ from ..storage.hub import is_hub_name
 from ..storage.model_sources import resolve_model
 from ..storage.run_directory import RunDirectory
 from ..tasks.glue import GLUE_TASKS
-from .pretrain import validate_run, warn_if_corpus_is_short
+from .pretrain import validate_run
 
 TASK_RESULT_BYTES = 2 * 10**6  # an upper bound, with test predictions
 

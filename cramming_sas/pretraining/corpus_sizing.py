@@ -1,60 +1,87 @@
-"""How many tokens a run will read on this machine, and how many of those the disk can hold."""
+"""The corpus of a run: which one it reads, how many tokens of it, and opening it."""
 
-import logging
 import math
+from collections import defaultdict
 from pathlib import Path
-
-import numpy as np
-from accelerate.utils.memory import clear_device_cache
 
 from ..config.schema import Settings
 from ..config.units import format_count, parse_amount
-from ..corpus.cache import open_stored_corpus
-from ..corpus.estimates import estimate_disk_bytes, warn_if_data_repeats
+from ..corpus import cache
+from ..corpus.dataset import Corpus
+from ..corpus.estimates import estimate_corpus, estimate_disk_bytes, warn_if_data_repeats
 from ..corpus.packing import MAX_SHARD_TOKENS
+from ..corpus.preparation import prepare_corpus
+from ..corpus.sources import has_hub_source
 from ..errors import UserError
-from ..runtime.profiling import time_interleaved
-from ..runtime.setup import Runtime
-from ..storage.files import find_existing_parent, get_free_bytes
-from .models import build_model
-from .train_module import TrainModule
+from ..runtime.distributed import DistributedContext
+from ..storage.documents import CORPUS_SIZE
+from ..storage.files import compute_fingerprint, find_existing_parent, get_free_bytes
+from ..storage.run_directory import RunDirectory
+from ..storage.schemas import CorpusSize
+from .estimates import estimate_run_bytes, measure_tokens_per_second
+from .run import CorpusChoice, choose_corpus, get_result_settings, get_run_directory, make_missing_corpus_error
 
-logger = logging.getLogger(__name__)
-
-MEASUREMENT_SECONDS = 3.0
 SPEED_MARGIN = 1.1
 MAX_DISK_FRACTION = 0.9
 
 
-def measure_tokens_per_second(settings: Settings, runtime: Runtime) -> float:
-    """Time the forward and backward passes of all ranks. Optimizer steps and validation only lower the speed."""
-    logger.info("Measuring the speed of %s on %s, to size the corpus", settings.block, runtime.device.name)
-    seconds, token_count = _time_micro_batches(settings, runtime)
-    clear_device_cache(garbage_collection=True)
-    return sum(runtime.distributed.all_gather_object(token_count / seconds))
+def size_corpus_for_runs(runs: list[Settings]) -> None:
+    """Make runs with the same data settings and budget read one corpus, which is large enough for the fastest.
+
+    This sets `data.tokens` where it is unset for a Hub source, and stores it in the first run's directory. Runs that
+    join a study take the corpus of those already started. Every rank must call it.
+    """
+    groups = defaultdict(list)
+    for settings in runs:
+        groups[cache.compute_cache_key(settings), settings.budget].append(settings)
+    for group in groups.values():
+        choices = [choose_corpus(get_run_directory(settings), settings) for settings in group]
+        new_runs = [settings for settings, choice in zip(group, choices, strict=True) if not choice.is_started]
+        started = next((choice for choice in choices if choice.is_started), None)
+        if unsized_runs := list(filter(cache.is_sized_by_budget, new_runs)):
+            tokens = started.target_tokens if started else _size_corpus(unsized_runs)["tokens"]
+            for settings in unsized_runs:
+                settings.data.tokens = str(tokens)
+        if started and started.is_version1 and (path := cache.get_corpus_directory(group[0], started.key)).exists():
+            for settings in new_runs:
+                settings.data.preset = settings.data.preset  # explicit, or `data.source` would select another preset
+                settings.data.source = str(path)
 
 
-def _time_micro_batches(settings: Settings, runtime: Runtime) -> tuple[float, int]:
-    module = TrainModule(build_model(settings, settings.model.vocab_size), 0, settings, runtime)
-    module.warm_up()
-    # On a GPU, launching one micro-batch overlaps with running the one before.
-    shape = 8 if runtime.device.is_cuda else 1, module.micro_batch_size, settings.data.row_length
-    micro_batches = np.random.default_rng(0).integers(settings.model.vocab_size, size=shape)
+def open_run_corpus(
+    settings: Settings, run: RunDirectory, distributed: DistributedContext
+) -> tuple[CorpusChoice, Corpus, bool]:
+    """Size, prepare and validate the run's corpus. Also return whether a warning has said that the run repeats it."""
+    choice = distributed.run_on_main_process(lambda: choose_corpus(run, settings))
+    budget = parse_amount(settings.budget, "budget")
+    read_tokens = budget.value if budget.unit == "tokens" else 0
+    if cache.is_sized_by_budget(settings) and not choice.is_started:
+        size = _size_corpus([settings])
+        choice = choice._replace(target_tokens=size["tokens"])
+        read_tokens = size["read_tokens"]
+    elif not choice.is_started and run.corpus_size_path.exists():  # written by `size_corpus_for_runs`
+        size = CORPUS_SIZE.read(run.corpus_size_path)
+        read_tokens = size["read_tokens"] if size["tokens"] == choice.target_tokens else read_tokens
+    key = distributed.run_on_main_process(lambda: _select_cache_key(settings, run, choice))
+    has_warned = False
 
-    def accumulate_gradients() -> None:
-        for sequences in micro_batches:
-            module.accumulate_gradients(sequences, 0, len(sequences))
+    def warn_before_tokenizing() -> None:
+        nonlocal has_warned
+        tokens_per_pass = estimate_corpus(settings, choice.target_tokens, key).tokens_per_pass
+        has_warned = warn_if_corpus_is_short(read_tokens, tokens_per_pass, choice.target_tokens)
 
-    min_seconds = min(MEASUREMENT_SECONDS, parse_amount(settings.budget, "budget").value / 20)
-    return time_interleaved([accumulate_gradients], runtime.device, 2, min_seconds)[0], micro_batches.size
+    corpus = prepare_corpus(settings, key, choice.target_tokens, distributed, warn_before_tokenizing)
+    _validate_corpus(corpus, settings, distributed)
+    return choice, corpus, has_warned
 
 
 def choose_token_count(
     settings: Settings, read_tokens: float, corpus_directory: Path, run_directory: Path, run_bytes: int
 ) -> int:
     """Return the `data.tokens` for a run that reads `read_tokens`, and that writes `run_bytes` of its own."""
-    corpus = open_stored_corpus(corpus_directory, None)
-    stored_tokens, tokens = math.floor(corpus.tokens_per_pass) if corpus else 0, math.ceil(read_tokens)
+    corpus = cache.open_stored_corpus(corpus_directory, None)
+    stored_tokens = math.floor(corpus.tokens_per_pass) if corpus else 0
+    tokens = math.ceil(read_tokens)
     if parse_amount(settings.budget, "budget").unit == "seconds":
         # Measurements vary. Taking a stored corpus of about this size as it is gives repeated runs the same data.
         is_close = read_tokens <= stored_tokens <= 2 * read_tokens
@@ -74,3 +101,78 @@ def choose_token_count(
             raise UserError(f"The run needs {format_count(run_bytes)}B and a corpus, but {cause}")
         warn_if_data_repeats(read_tokens, capacity, cause)
     return min(tokens, capacity)
+
+
+def warn_if_corpus_is_short(read_tokens: float, tokens_per_pass: float, target_tokens: int | None) -> bool:
+    is_source_exhausted = target_tokens is None or tokens_per_pass < 0.99 * target_tokens
+    remedy = f"To avoid that, set data.tokens={math.ceil(SPEED_MARGIN * read_tokens / 1e6)}Mtok, with a new out=."
+    return warn_if_data_repeats(
+        read_tokens, tokens_per_pass, "The source has no more." if is_source_exhausted else remedy
+    )
+
+
+def _size_corpus(runs: list[Settings]) -> CorpusSize:
+    """Return the size that a run's directory has stored, or else measure it and store it in the first."""
+    key = cache.compute_cache_key(runs[0])
+    corpus_directory = cache.get_corpus_directory(runs[0], key)
+    directories = list(map(get_run_directory, runs))
+    fingerprints = [compute_fingerprint(get_result_settings(settings, CorpusChoice(key, None))) for settings in runs]
+
+    def read_stored_size() -> CorpusSize | None:
+        for run, fingerprint in zip(directories, fingerprints, strict=True):
+            size = CORPUS_SIZE.read(run.corpus_size_path) if run.corpus_size_path.exists() else None
+            if size and size["settings_fingerprint"] == fingerprint:
+                return size
+        return None
+
+    def choose_and_store_size(read_tokens: float) -> CorpusSize:
+        run_bytes = sum(map(estimate_run_bytes, runs))
+        tokens = choose_token_count(runs[0], read_tokens, corpus_directory, directories[0].path, run_bytes)
+        size = CorpusSize(tokens=tokens, read_tokens=read_tokens, settings_fingerprint=fingerprints[0])
+        return CORPUS_SIZE.write(directories[0].corpus_size_path, size)
+
+    distributed = DistributedContext()
+    # Independent processes that share a study must not each choose a size.
+    with distributed.lock_directory(corpus_directory, blocking=True):
+        if size := distributed.run_on_main_process(read_stored_size):
+            return size
+        read_tokens = _count_read_tokens(runs)
+        return distributed.run_on_main_process(lambda: choose_and_store_size(read_tokens))
+
+
+def _count_read_tokens(runs: list[Settings]) -> float:
+    """Return the most tokens that any of the runs, which have the same budget, reads."""
+    if (budget := parse_amount(runs[0].budget, "budget")).unit == "tokens":
+        return budget.value
+    distinct = {
+        (repr(s.model), s.train.mask_rate, s.train.detection_weight, s.train.batch_size, s.backend, s.precision): s
+        for s in runs
+    }
+    return budget.value * max(map(measure_tokens_per_second, distinct.values()))
+
+
+def _select_cache_key(settings: Settings, run: RunDirectory, choice: CorpusChoice) -> str:
+    """A corpus of format version 1 can be read, but not built."""
+    if not choice.is_version1:
+        return choice.key
+    directory = cache.get_corpus_directory(settings, choice.key)
+    corpus = cache.open_stored_corpus(directory, choice.target_tokens)
+    if corpus and (corpus.is_complete or cache.find_prepared_source(settings)):
+        return choice.key
+    if has_hub_source(settings.data):
+        raise make_missing_corpus_error(run, settings, choice, str(directory))
+    return cache.compute_cache_key(settings)  # a source that fits in the sample gives the same shards in version 2
+
+
+def _validate_corpus(corpus: Corpus, settings: Settings, distributed: DistributedContext) -> None:
+    length = corpus.sequence_length
+    batch_size = settings.train.batch_size
+    if not all(distributed.all_gather_object(corpus.tokenizer_directory.exists())):
+        raise UserError(f"Not every rank can read {corpus.directory}. Put CRAMMING_SAS_CACHE on a shared file system.")
+    if length != settings.data.row_length:
+        raise UserError(f"{corpus.directory} has sequences of {length} tokens. Set data.row_length={length}.")
+    if (sequence_count := corpus.tokens // length) < batch_size:
+        raise UserError(
+            f"The corpus has {sequence_count} sequences, too few for one batch of {batch_size}. Add text, raise "
+            f"data.tokens, choose a smaller size=, or set train.batch_size={sequence_count} or less."
+        )

@@ -1,19 +1,23 @@
-"""Estimating a run's speed, steps, memory and disk space, without allocating its model."""
+"""A run's speed, steps, memory and disk space, before it starts."""
 
+import copy
+import logging
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from accelerate.utils.memory import clear_device_cache
 
 from ..config.schema import Settings
 from ..model import SasConfig
 from ..runtime.device import DTYPES
-from ..runtime.profiling import time_interleaved
-from ..runtime.setup import Runtime
+from ..runtime.setup import Runtime, build_runtime
 from .detection import DetectionModules
 from .models import build_model
 from .schedules import compute_batch_size
-from .train_module import select_micro_batch_size
+from .train_module import TrainModule, select_micro_batch_size
+
+logger = logging.getLogger(__name__)
 
 BYTES_PER_WEIGHT = 4
 # The final model, and up to five checkpoints (two latest, two stable, one being written) with Adam's two moments.
@@ -22,9 +26,8 @@ RUN_BYTES_PER_WEIGHT = (1 + 5 * 3) * BYTES_PER_WEIGHT
 STATE_BYTES_PER_WEIGHT = 4 * BYTES_PER_WEIGHT + 2
 # Fitted to the peak memory of the torch backend at size=base in bf16 on an H100.
 ACTIVATIONS_PER_ELEMENT = 17
-# The fraction of the device's matmul rate that training attains.
-MATMUL_UTILIZATION = 0.65
-MATMUL_SECONDS = 0.2
+CPU_TIMED_LAYERS = 2
+CPU_TIMED_TOKENS = 512
 
 
 class TrainedModel(NamedTuple):
@@ -59,21 +62,25 @@ def estimate_flops_per_token(settings: Settings) -> float:
     return 6 * weight_count
 
 
+def measure_tokens_per_second(settings: Settings) -> float:
+    """Time the forward and backward passes of all ranks. Optimizer steps and validation only lower the speed."""
+    runtime = build_runtime(settings)
+    logger.info("Measuring the speed of %s on %s", settings.block, runtime.device.name)
+    timings = TrainModule(build_model(settings, settings.model.vocab_size), 0, settings, runtime).warm_up()
+    clear_device_cache(garbage_collection=True)
+    return runtime.distributed.world_size * settings.data.row_length / timings.training
+
+
 def estimate_tokens_per_second(settings: Settings, runtime: Runtime) -> float:
-    """Scale the rate of a matmul of the model's shape by the FLOPs per token."""
-    model, length, device = settings.model, settings.data.row_length, runtime.device
-    row_count, dtype = min(select_micro_batch_size(settings, runtime) * length, 2**15), DTYPES[device.precision]
-    inputs, weight = (torch.randn(n, model.width, device=device.torch_device, dtype=dtype) for n in (row_count, 2048))
-    repeat_count = 20 if device.is_cuda else 1
-
-    def multiply_matrices() -> None:
-        for _ in range(repeat_count):
-            torch.mm(inputs, weight.T)
-
-    multiply_matrices()
-    seconds = time_interleaved([multiply_matrices], device, 1, MATMUL_SECONDS)[0]
-    flops_per_second = 2 * repeat_count * row_count * weight.numel() / seconds
-    return runtime.distributed.world_size * MATMUL_UTILIZATION * flops_per_second / estimate_flops_per_token(settings)
+    """On a CPU, where compiling the whole model takes minutes, time a few eager layers and scale by FLOPs."""
+    timed = copy.deepcopy(settings)
+    if not runtime.device.is_cuda:
+        timed.compile = False
+        max_sequences = max(CPU_TIMED_TOKENS // settings.data.row_length, 1)
+        timed.micro_batch = str(min(select_micro_batch_size(settings, runtime), max_sequences))
+        if not settings.init:
+            timed.model.layers = min(settings.model.layers, CPU_TIMED_LAYERS)
+    return measure_tokens_per_second(timed) * estimate_flops_per_token(timed) / estimate_flops_per_token(settings)
 
 
 def estimate_step_count(settings: Settings, tokens: float) -> int:

@@ -5,13 +5,11 @@ import pytest
 
 from cramming_sas import cli, load_settings, plan
 from cramming_sas.commands.bench import count_flops_per_token
-from cramming_sas.pretraining.corpus_sizing import measure_tokens_per_second
 from cramming_sas.pretraining.estimates import (
     estimate_flops_per_token,
     estimate_memory_bytes,
     estimate_run_bytes,
     estimate_step_count,
-    estimate_tokens_per_second,
 )
 from cramming_sas.runtime.setup import build_runtime
 from tests.helpers import make_train_module, read_json
@@ -75,12 +73,10 @@ def test_dry_run_of_the_other_commands(small_run_arguments, corpus, finished_run
 
 
 @pytest.mark.gpu
-def test_estimates_are_near_the_measurements_on_a_gpu(tmp_path):
+def test_memory_estimate_is_near_the_peak_on_a_gpu(tmp_path):
     settings = load_settings(f"out={tmp_path}", "compile=false")
     runtime, result = build_runtime(settings), plan(settings)
     assert "GPU memory: about" in result.render()
-    estimated_speed = estimate_tokens_per_second(settings, runtime)
-    assert 0.5 < estimated_speed / measure_tokens_per_second(settings, runtime) < 5
     estimated_bytes = estimate_memory_bytes(settings, runtime)
     assert 0.3 < estimated_bytes / runtime.device.get_peak_memory_bytes() < 3
 

@@ -12,15 +12,14 @@ from hypothesis import strategies as st
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from cramming_sas import Diverged, Interrupted, UserError, compare, load_settings, pretrain, table
-from cramming_sas.commands import pretrain as command
-from cramming_sas.commands.pretrain import size_corpus_for_runs
 from cramming_sas.corpus import packing
 from cramming_sas.corpus.verification import ShardVerifier
-from cramming_sas.pretraining.corpus_sizing import measure_tokens_per_second
+from cramming_sas.pretraining import corpus_sizing
+from cramming_sas.pretraining.corpus_sizing import size_corpus_for_runs
+from cramming_sas.pretraining.estimates import measure_tokens_per_second
 from cramming_sas.pretraining.models import build_model
 from cramming_sas.pretraining.train_module import TrainModule
 from cramming_sas.pretraining.trainer import Trainer
-from cramming_sas.runtime.setup import build_runtime
 from tests.helpers import read_json, read_metrics, read_weights, wait_for_step
 
 
@@ -93,9 +92,9 @@ def test_corpus_too_small_for_one_batch(small_run_arguments, tmp_path):
         pretrain(load_settings(*small_run_arguments, f"out={tmp_path}", "train.batch_size=100000"))
 
 
-@pytest.mark.parametrize("batch", [16, 4000], ids=["short-steps", "steps-longer-than-the-budget"])
-def test_timed_run_ends_its_schedule_on_time(small_run_arguments, tmp_path, monkeypatch, batch):
-    """On a simulated clock, where a sequence takes a second to train on and half a second to validate."""
+@pytest.fixture
+def _use_simulated_clock(monkeypatch):
+    """A sequence takes a second to train on and half a second to validate."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     for module in "budget", "train_module":
         monkeypatch.setattr(f"cramming_sas.pretraining.{module}.time", clock)
@@ -106,6 +105,11 @@ def test_timed_run_ends_its_schedule_on_time(small_run_arguments, tmp_path, monk
             return original(self, sequences, *rest)
 
         monkeypatch.setattr(TrainModule, name, advance_clock)
+
+
+@pytest.mark.usefixtures("_use_simulated_clock")
+@pytest.mark.parametrize("batch", [16, 4000], ids=["short-steps", "steps-longer-than-the-budget"])
+def test_timed_run_ends_its_schedule_on_time(small_run_arguments, tmp_path, batch):
     summary = pretrain(
         load_settings(*small_run_arguments, f"out={tmp_path}", "budget=15m", f"train.batch_size={batch}")
     )
@@ -115,7 +119,7 @@ def test_timed_run_ends_its_schedule_on_time(small_run_arguments, tmp_path, monk
 
 
 def stop_before_steps(monkeypatch, steps):
-    """Ask to stop once in each of these steps, after part of its gradient is in."""
+    """Request a stop once in each of these steps, after its first micro-batch."""
     pending, original = set(steps), Trainer.train_step
 
     def step(self, should_stop):
@@ -130,7 +134,7 @@ def stop_before_steps(monkeypatch, steps):
 
 @settings(max_examples=4)
 @given(stops=st.sets(st.integers(0, 45), min_size=2, max_size=3))
-def test_resuming_anywhere_changes_nothing(small_run_arguments, finished_run, tmp_path_factory, stops):
+def test_resume_at_any_step_gives_identical_weights(small_run_arguments, finished_run, tmp_path_factory, stops):
     out = tmp_path_factory.mktemp("resumed")
     with pytest.MonkeyPatch.context() as monkeypatch:
         stop_before_steps(monkeypatch, stops)
@@ -142,7 +146,7 @@ def test_resuming_anywhere_changes_nothing(small_run_arguments, finished_run, tm
     assert [line["loss"] for line in read_metrics(out)] == [line["loss"] for line in read_metrics(finished_run)]
 
 
-def test_run_outlives_its_cache_unless_the_vocabulary_changes(
+def test_run_resumes_without_its_cache_unless_the_vocabulary_changes(
     small_run_arguments, finished_run, tmp_path, monkeypatch, empty_cache
 ):
     run = load_settings(*small_run_arguments, f"out={tmp_path / 'run'}")
@@ -166,7 +170,7 @@ def hub_arguments(hub, small_run_arguments, generated_directory, tmp_path, empty
     hub.repositories["generated/text"] = tmp_path / "hub"
     monkeypatch.setattr(packing, "MIN_SHARD_TOKENS", 4000)
     monkeypatch.setattr(Trainer, "train_step", lambda *_: None)
-    monkeypatch.setattr(command, "measure_tokens_per_second", lambda s, _: 20_000 if s.block == "sas_p" else 10_000)
+    monkeypatch.setattr(corpus_sizing, "measure_tokens_per_second", lambda s: 20_000 if s.block == "sas_p" else 10_000)
     return [*small_run_arguments, "data.source=generated/text", f"out={tmp_path / 'run'}", "budget=2s"]
 
 
@@ -181,21 +185,23 @@ def test_timed_run_prepares_what_it_reads_and_measures_once(hub_arguments, monke
     with monkeypatch.context() as offline, pytest.raises(UserError, match="Cannot load"):
         offline.setattr(hub, "repositories", {})
         pretrain(load_settings(*hub_arguments))
-    monkeypatch.setattr(command, "measure_tokens_per_second", None)
+    monkeypatch.setattr(corpus_sizing, "measure_tokens_per_second", None)
     first = start_run(*hub_arguments)
     assert first["settings"]["data"]["tokens"] == pytest.approx(44_000, abs=1)
     (tmp_path / "run" / "corpus_size.json").unlink()
     assert start_run(*hub_arguments)["id"] == first["id"]
     (tmp_path / "run" / "summary.json").unlink()
     assert start_run(*hub_arguments)["settings"] == first["settings"]
-    monkeypatch.setattr(command, "measure_tokens_per_second", lambda *_: 20_900)
+    monkeypatch.setattr(corpus_sizing, "measure_tokens_per_second", lambda *_: 20_900)
     assert start_run(*hub_arguments, "seed=1", f"out={tmp_path / 'b'}")["data_fingerprint"] == first["data_fingerprint"]
 
 
-def test_measured_speed_bounds_a_real_run(small_run_arguments, finished_run):
-    settings = load_settings(*small_run_arguments, "budget=4s")
-    speed = measure_tokens_per_second(settings, build_runtime(settings))
-    assert 0.2 < speed / read_json(finished_run / "summary.json")["tokens_per_second"] < 50
+@pytest.mark.usefixtures("_use_simulated_clock")
+def test_measured_speed_is_a_close_upper_bound_of_a_run(small_run_arguments, tmp_path):
+    settings = load_settings(*small_run_arguments, f"out={tmp_path}", "budget=1h", "data.validation_rows=8")
+    speed = measure_tokens_per_second(settings)
+    assert speed == settings.data.row_length
+    assert 1 <= speed / pretrain(settings)["tokens_per_second"] < corpus_sizing.SPEED_MARGIN
 
 
 def test_compared_runs_share_the_corpus_of_the_fastest(hub_arguments, tmp_path, monkeypatch):
@@ -205,7 +211,7 @@ def test_compared_runs_share_the_corpus_of_the_fastest(hub_arguments, tmp_path, 
         return runs
 
     assert [int(run.data.tokens) for run in list_runs("pre_ln", "sas_p")] == pytest.approx([44_000] * 2, abs=1)
-    monkeypatch.setattr(command, "measure_tokens_per_second", None)
+    monkeypatch.setattr(corpus_sizing, "measure_tokens_per_second", None)
     with pytest.raises(Interrupted):
         pretrain(list_runs("pre_ln", "sas_p")[0])
     for run in list_runs("sas", "pre_ln", "sas_p"):
@@ -232,7 +238,7 @@ def test_compare_sizes_the_corpus_before_its_first_run(hub_arguments, tmp_path):
 def test_short_source_or_disk_is_reported_before_preparing(
     hub_arguments, monkeypatch, caplog, budget, free_bytes, message, is_compared
 ):
-    monkeypatch.setattr(command, "estimate_run_bytes", lambda settings: 0)
+    monkeypatch.setattr(corpus_sizing, "estimate_run_bytes", lambda settings: 0)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free_bytes))
     run = load_settings(*hub_arguments, f"budget={budget}")
     if is_compared:
@@ -269,9 +275,7 @@ def test_slow_verification_delays_checkpoints_but_not_training(
 
 @pytest.mark.parametrize("is_finished", [False, True])
 @pytest.mark.parametrize("content", ['{"format": "summ', '{"format": "summary", "version": 2}', "[]"])
-def test_following_the_advice_for_a_damaged_summary(
-    small_run_arguments, finished_run, tmp_path, monkeypatch, is_finished, content
-):
+def test_resume_after_corrupt_summary(small_run_arguments, finished_run, tmp_path, monkeypatch, is_finished, content):
     settings = load_settings(*small_run_arguments, f"out={tmp_path}")
     if is_finished:
         shutil.copytree(finished_run, tmp_path, dirs_exist_ok=True)
@@ -300,7 +304,7 @@ def test_model_without_summary_or_checkpoints_is_not_retrained(small_run_argumen
         pretrain(load_settings(*small_run_arguments, f"out={tmp_path / 'run'}"))
 
 
-def test_resuming_drops_damaged_metrics(small_run_arguments, finished_run, tmp_path, monkeypatch):
+def test_resuming_drops_corrupt_metrics(small_run_arguments, finished_run, tmp_path, monkeypatch):
     stop_before_steps(monkeypatch, [10])
     start_run(*small_run_arguments, f"out={tmp_path}")
     lines = (tmp_path / "metrics.jsonl").read_bytes().splitlines(keepends=True)
