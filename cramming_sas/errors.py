@@ -14,6 +14,13 @@ class CorruptFileError(UserError):
     """A stored file cannot be parsed, or has the wrong format."""
 
 
+class OfflineError(UserError):
+    """Something is not cached, and the Hub is unreachable. Its two arguments are the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return "\n".join(self.args)
+
+
 class Diverged(UserError):
     """Training diverged, and a rollback did not recover it."""
 
