@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..config.loading import parse_overrides
 from ..config.schema import Settings
-from ..config.sweep import Experiment, list_experiments
+from ..config.sweep import REPORT_DIRECTORY, Experiment, get_study_directory, list_experiments
 from ..console import is_main_process
 from ..errors import Diverged
 from ..storage.files import lock_directory
@@ -22,7 +22,8 @@ def compare(*arguments: str) -> list[Path]:
     It takes `key=value` arguments instead of `Settings`, because each run resolves its own presets. With
     `spread=true`, a worker that finishes before the others returns no directories.
     """
-    experiments = list_experiments(parse_overrides(arguments))
+    overrides = parse_overrides(arguments)
+    experiments = list_experiments(overrides)
     # Imported after the settings are validated, because importing torch takes seconds.
     from ..pretraining.corpus_sizing import size_corpus_for_runs
     from ..runtime.workers import claim_run, detach_from_process_group
@@ -42,8 +43,9 @@ def compare(*arguments: str) -> list[Path]:
         logger.info("Other workers have the remaining runs. The last to finish writes the report.")
         return []
     if is_main_process():
-        with lock_directory(report_directory := directories[0].parent / "report", blocking=True):
-            logger.info("Report: %s", write_report(directories, report_directory))
+        study_directory = get_study_directory(overrides)
+        with lock_directory(study_directory / REPORT_DIRECTORY, blocking=True):
+            logger.info("Report: %s", write_report(study_directory))
     return directories
 
 

@@ -36,6 +36,19 @@ def test_config_file_selects_the_block_and_the_sweep(tmp_path, finished_run):
     assert [run.block for run in list_runs(f"config={finished_run / 'config.yaml'}")] == ["sas_p"]
 
 
+def test_groups_are_separate_grids_over_the_shared_values():
+    shared = "blocks=[pre_ln,sas]", "seeds=[0,1]", "sweep.train.lr=[0.1]", "budget=2ktok", "out=study"
+    extra = "group.extra.block=sas_p", "group.extra.seed=7", "group.extra.train.lr=0.5"
+    runs = list_runs(*shared, "group.main.budget=1ktok", *extra)
+    assert [(run.out, run.budget, run.train.lr) for run in runs] == [
+        ("study/main/pre_ln-train.lr=0.1-seed0", "1ktok", 0.1),
+        ("study/main/sas-train.lr=0.1-seed0", "1ktok", 0.1),
+        ("study/main/pre_ln-train.lr=0.1-seed1", "1ktok", 0.1),
+        ("study/main/sas-train.lr=0.1-seed1", "1ktok", 0.1),
+        ("study/extra/sas_p-seed7", "2ktok", 0.5),
+    ]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -46,6 +59,10 @@ def test_config_file_selects_the_block_and_the_sweep(tmp_path, finished_run):
         ("sweep.train.lr=[1,-1]", "out of range"),
         ("sweep.out=[a,b]", "cannot be swept"),
         ("sweep.per_block.sasp.train.lr=[1]", "Did you mean 'sas_p'"),
+        ("group.a=1", "group.NAME.KEY"),
+        ("group.report.seed=1", "is not 'report'"),
+        ("group.a.out=x", "one value in a study"),
+        ("group.a.train.lrr=1", "Did you mean 'train.lr'"),
         ("block=sas blocks=[sas_p]", "Remove one"),
         (" ".join(f"sweep.train.{key}=[1,2,3,4,5,6,7,8]" for key in ("lr", "clip", "eps")), "2,560 combinations"),
     ],
