@@ -30,22 +30,12 @@ if TYPE_CHECKING:
     from .config.schema import Settings as Settings
 
 # Imported on first use, because importing torch takes seconds and `--help` and `table` do not need it.
-_LAZY_EXPORTS = {
-    "bench": "commands.bench",
-    "compare": "commands.compare",
-    "diagnose": "commands.diagnose",
+_COMMANDS = "bench compare diagnose export finetune plan predict prepare pretrain submission table"
+_LAZY_EXPORTS = {name: f"commands.{name}" for name in _COMMANDS.split()} | {
     "differences": "commands.report",
-    "export": "commands.export",
-    "finetune": "commands.finetune",
     "load_settings": "config.loading",
-    "plan": "commands.plan",
-    "predict": "commands.predict",
-    "prepare": "commands.prepare",
-    "pretrain": "commands.pretrain",
     "run_demo": "commands.demo",
-    "Settings": "config.schema",
-    "submission": "commands.submission",
-    "table": "commands.table",
+    "Settings": "config.loading",
     "write_report": "commands.report",
 }
 __all__ = ["Diverged", "Interrupted", "UserError", *_LAZY_EXPORTS]

@@ -95,7 +95,7 @@ COMMANDS = {
         "fine-tune a model on GLUE or on your task, with several seeds",
         "checkpoint=runs/sas glue.tasks=[rte,mrpc]",
         lambda args: api.table(api.finetune(api.load_settings(*args.arguments))),
-        "checkpoint out size recipe backend compile precision trust_remote_code glue task",
+        "checkpoint out size recipe backend compile precision trust_remote_code glue task tasks",
         _DRY_RUN,
         {"seeds": "Set glue.seeds.", **_REJECT_PUSH},
     ),
@@ -126,7 +126,7 @@ COMMANDS = {
         "pretrain and fine-tune several blocks or swept values, then report",
         "blocks=[pre_ln,sas_p] sweep.train.lr=[1e-3,3e-3] out=runs/study",
         _run_compare,
-        f"blocks seeds spread {_TRAINING_KEYS} glue task",
+        f"blocks seeds spread {_TRAINING_KEYS} glue task tasks",
         {**_DRY_RUN, **_TABLE_OPTIONS},
         _REJECT_PUSH,
     ),
@@ -159,14 +159,11 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parse_arguments(sys.argv[1:] if arguments is None else list(arguments))
+    handlers = {}
     try:
         check_platform()
-    except UserError as error:
-        console.print(f"error: {error}")
-        return EXIT_USER_ERROR
-    args = _parse_arguments(sys.argv[1:] if arguments is None else list(arguments))
-    handlers = {code: signal.signal(code, signal.default_int_handler) for code in (signal.SIGTERM, signal.SIGUSR1)}
-    try:
+        handlers = {code: signal.signal(code, signal.default_int_handler) for code in (signal.SIGTERM, signal.SIGUSR1)}
         output = _run_command(COMMANDS[args.command], args)
     except (UserError, OSError) as error:
         console.print(f"error: {error}")

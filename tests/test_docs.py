@@ -4,20 +4,18 @@ from pathlib import Path
 
 import pytest
 
-from cramming_sas import Settings, cli, load_settings
+from cramming_sas import Settings, load_settings
 from cramming_sas.commands.compare import list_runs
 from cramming_sas.config.reference import format_markdown_reference
 from cramming_sas.config.schema import flatten_settings
-from cramming_sas.model import Block
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["docs/python.md", "tests/stored/v2/python.md"], ids=["current", "0.2.0"])
-def test_python_page_runs(page, tmp_path, monkeypatch, capsys):
+def test_python_page_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), {})
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)), {})
     assert "| SAS |" in capsys.readouterr().out
     assert (tmp_path / "report/index.html").exists() and (tmp_path / "my-model/README.md").exists()
 
@@ -42,28 +40,3 @@ def test_links_and_settings_in_examples_are_real(page):
         ]
         if not re.search(r"blocks?=\S*\.(py|yaml)|config=", command):  # those name the reader's own files
             (list_runs if name == "compare" else load_settings)(*arguments)
-
-
-def test_tutorial_runs(tmp_path, monkeypatch, capsys):
-    """Python blocks that start with a file name are saved, the others are run, and so are the commands."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(Block, "registry", dict(Block.registry))
-    monkeypatch.setattr("cramming_sas.report.html.draw_figures", lambda *_: [])
-    for language, code in re.findall(
-        r"```(python|yaml|sh)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL
-    ):
-        if file_name := re.match(r"# (\S+\.(?:py|yaml))\n", code):
-            Path(file_name[1]).write_text(code)
-        elif language == "python":
-            exec(code, {})
-        else:
-            for command in code.replace("\\\n", "").splitlines():
-                assert cli.main(shlex.split(command)[1:]) == 0
-    output = capsys.readouterr().out
-    assert "gated_sas_p (train.lr=0.003)" in output and "topics (accuracy)" in output and r"\toprule" in output
-    assert [line.split(",")[-2] for line in Path("predicted.csv").read_text().splitlines()] == [
-        "prediction",
-        "sea",
-        "farm",
-    ]

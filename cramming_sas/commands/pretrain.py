@@ -37,6 +37,7 @@ RECORDED_LIBRARIES = ("torch", "transformers", "accelerate", "tokenizers")
 
 def pretrain(settings: Settings) -> RunSummary:
     """Train within `settings.budget`, or resume the run in `settings.out`. Return its summary."""
+    settings = validate_settings(settings)
     summary, run = validate_run(settings), get_run_directory(settings)
     if summary is None or summary["status"] == "unfinished":
         summary = _train(settings, run)

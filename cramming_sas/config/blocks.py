@@ -1,6 +1,5 @@
 """Resolving `block=`: a built-in preset, a user's preset file, or a user's class."""
 
-import importlib
 import re
 import traceback
 from pathlib import Path
@@ -42,7 +41,7 @@ def resolve_block(name: str, depth: int = 0) -> BlockPreset:
 def _resolve_preset_file(path: Path, depth: int) -> BlockPreset:
     path = path.expanduser().resolve()
     values = read_settings_file(path)
-    parent_name = str(values.pop("extends", None) or values.pop("model.block", ""))
+    parent_name = str(values.pop("extends", None) or "")
     if not parent_name or depth >= MAX_EXTENDS_DEPTH:
         raise UserError(f"{path} needs `extends: BLOCK`, where BLOCK does not lead back to this file.")
     is_path = ".py" in parent_name or parent_name.endswith(PRESET_SUFFIXES)
@@ -55,10 +54,11 @@ def _resolve_class(argument: str) -> BlockPreset:
     if not (separator and class_name.isidentifier()):
         raise UserError(f"block={argument} does not name a class. Pass block=FILE.py:CLASS or package.module:CLASS.")
     root, code = collect_block_code(location)
-    # By name, because it imports torch, which the settings need only for a custom block.
-    loader = importlib.import_module("cramming_sas.model.custom_blocks")
+    # Only running the class gives its name and its ancestors. No other setting needs torch.
+    from ..model.custom_blocks import compute_code_hash, load_block_code
+
     try:
-        block_class = loader.load_block_code(class_name, code, root)
+        block_class = load_block_code(class_name, code, root)
     except Exception as error:  # the user's code can raise anything
         paths = {str(root / path) for path in code}
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in paths]
@@ -68,5 +68,5 @@ def _resolve_class(argument: str) -> BlockPreset:
     # Built-in blocks do not inherit one another's recipe values, so the lineage ends at the nearest.
     nearest = next((index for index, name in enumerate(names) if name in list_presets("block")), len(names))
     source = f"{root / next(iter(code))}:{class_name}" if location.endswith(".py") else argument
-    values = {"model.block": block_class.name, "model.code_hash": loader.compute_code_hash(class_name, code)}
+    values = {"model.block": block_class.name, "model.code_hash": compute_code_hash(class_name, code)}
     return BlockPreset(names[: nearest + 1][::-1], source, values, {})

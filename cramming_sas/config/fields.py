@@ -29,7 +29,10 @@ AutoOrBoolean = Annotated[Literal["auto", "true", "false"], BeforeValidator(lamb
 
 
 class Section:
-    """The base of the settings dataclasses."""
+    """The base of the settings dataclasses. `loading.Settings` sets `_assign`, to record what the user assigns."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self).get("_assign", object.__setattr__)(self, name, value)
 
     def validate(self) -> None:
         """Raise `UserError` if the section's values, each of which has its declared type, contradict one another."""

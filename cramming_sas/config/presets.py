@@ -26,7 +26,7 @@ def load_preset(group: str, name: str, *section_prefixes: str) -> JsonObject:
     """Merge the preset that it extends, its own values, and its `per_block` and `per_size` sections, in that order."""
     if name not in list_presets(group):
         raise make_unknown_name_error(group, name, list_presets(group))
-    values = dict(_read_preset_file(group, name))
+    values = dict(_read_preset_file(PRESETS_DIRECTORY / group / f"{name}.yaml"))
     merged = load_preset(group, values.pop("extends"), *section_prefixes) if "extends" in values else {}
     merged |= {key: value for key, value in values.items() if not key.startswith("per_")}
     for prefix in section_prefixes:
@@ -36,11 +36,6 @@ def load_preset(group: str, name: str, *section_prefixes: str) -> JsonObject:
 
 def select_section(values: JsonObject, prefix: str) -> JsonObject:
     return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
-
-
-@functools.cache
-def _read_preset_file(group: str, name: str) -> JsonObject:
-    return read_settings_file(PRESETS_DIRECTORY / group / f"{name}.yaml")
 
 
 def read_settings_file(path: Path) -> JsonObject:
@@ -56,6 +51,9 @@ def read_settings_file(path: Path) -> JsonObject:
         del values["version"]
         values |= _find_moved_run(values, RunDirectory(path.parent))
     return flatten_dict(values)
+
+
+_read_preset_file = functools.cache(read_settings_file)
 
 
 def _find_moved_run(values: JsonObject, run: RunDirectory) -> JsonObject:

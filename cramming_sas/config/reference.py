@@ -42,7 +42,7 @@ def describe_schema() -> dict[str, SettingInfo]:
         if reference := field.get("$ref"):
             section = schema["$defs"][reference.rpartition("/")[2]]["properties"]
             infos |= {f"{name}.{key}": _describe_field(subfield) for key, subfield in section.items()}
-        elif name != "provenance":
+        else:
             infos[name] = _describe_field(field)
     return infos | {key: infos[key]._replace(choices=list_presets(group)) for group, key in PRESET_KEYS.items()}
 

@@ -10,18 +10,21 @@ from ..storage.schemas import JsonObject
 from .blocks import BlockPreset, is_block_source, resolve_block
 from .presets import PRESET_KEYS, list_presets, load_preset, read_settings_file, select_section
 from .reference import describe_schema, format_value
-from .schema import MLP_EXPANSION_FACTORS, MODEL_CONFIG_KEYS
+from .schema import MLP_EXPANSION_FACTORS, MODEL_CONFIG_KEYS, Settings
+from .validation import build_settings
 
 # The presets' batch sizes and `glue.max_length` are for sequences of this many tokens.
 PRESET_SEQUENCE_LENGTH = 128
 SELECTING_KEYS = (*PRESET_KEYS.values(), "block_source", "data.row_length")
+TASK_KEYS = "task.train_file", "task.validation_file", "tasks"  # each replaces GLUE
 
 
-def read_config_argument(overrides: JsonObject) -> JsonObject:
-    """Replace the path in `config` with the file's values."""
-    if isinstance(path := overrides.get("config"), str | Path):
-        return overrides | {"config": read_settings_file(Path(path).expanduser())}
-    return overrides
+def normalize_overrides(overrides: JsonObject) -> JsonObject:
+    """Expand `data` to `data.preset`, and replace the path in `config` with the file's values."""
+    values = {"data.preset" if key == "data" else key: value for key, value in overrides.items()}
+    if isinstance(path := values.get("config"), str | Path):
+        values["config"] = read_settings_file(Path(path).expanduser())
+    return values
 
 
 def collect_explicit_values(overrides: JsonObject, reduce_stored: bool = False) -> JsonObject:
@@ -30,21 +33,21 @@ def collect_explicit_values(overrides: JsonObject, reduce_stored: bool = False) 
     A run's config.yaml lists every setting, and would mask a preset that `overrides` selects. So in that case, or with
     `reduce_stored`, only its values that differ from its own presets are kept.
     """
-    values = _expand_data_key(read_config_argument(overrides))
-    file_values = _expand_data_key(values.pop("config", None) or {})
+    values = normalize_overrides(overrides)
+    file_values = normalize_overrides(values.pop("config", None) or {})
     if file_values.get("format") == RUN_CONFIG.name:
         del file_values["format"]
         if reduce_stored or any(str(values[k]) != str(file_values.get(k)) for k in SELECTING_KEYS if k in values):
             init_block = _read_init_settings(init)[1] if (init := file_values.get("init")) else None
             file_values = list_nondefault_values(file_values, _resolve_selected_block(file_values, init_block))
-        if values.get("task.train_file") and file_values.get("glue.tasks") == describe_schema()["glue.tasks"].default:
+        if any(map(values.get, TASK_KEYS)) and file_values.get("glue.tasks") == describe_schema()["glue.tasks"].default:
             del file_values["glue.tasks"]
     return file_values | values
 
 
-def merge_presets(explicit_values: JsonObject) -> JsonObject:
-    """Return every value that is not the schema's default, by dotted key."""
-    values = dict(explicit_values)
+def resolve_values(overrides: JsonObject) -> Settings:
+    """Merge the user's values, by dotted key, over the presets that they select, and validate the result."""
+    values = collect_explicit_values(overrides)
     if "data.source" in values:
         values.setdefault("data.preset", "text")
     init_block = None
@@ -63,22 +66,15 @@ def merge_presets(explicit_values: JsonObject) -> JsonObject:
             f"block={merged['block']} requires model.block={block.values['model.block']}, got {merged['model.block']}, "
             "perhaps from config= or init=. Select the block with block= alone."
         )
-    return merged | {"model.code_hash": block.values.get("model.code_hash")}
+    return build_settings(merged | {"model.code_hash": block.values.get("model.code_hash")})
 
 
 def list_nondefault_values(stored: JsonObject, block: BlockPreset) -> JsonObject:
     """Return the values of a run's config.yaml that select its presets, or that differ from them."""
     defaults = {key: info.default for key, info in describe_schema().items()} | load_presets(stored, block)
-    values = {}
-    for key, value in stored.items():
-        is_default = format_value(value) == format_value(defaults.get(key)) or value == defaults.get(key)
-        if key in PRESET_KEYS.values() or not (is_default or key in ("model.block", "model.code_hash")):
-            values[key] = value
-    return values
-
-
-def _expand_data_key(values: JsonObject) -> JsonObject:
-    return {"data.preset" if key == "data" else key: value for key, value in values.items()}
+    keys = [k for k, v in stored.items() if v != defaults.get(k) and format_value(v) != format_value(defaults.get(k))]
+    kept_keys = {*keys, *PRESET_KEYS.values()} - {"model.block", "model.code_hash"}
+    return {key: value for key, value in stored.items() if key in kept_keys}
 
 
 def _resolve_selected_block(values: JsonObject, init_block: BlockPreset | None = None) -> BlockPreset:
@@ -104,7 +100,7 @@ def load_presets(values: JsonObject, block: BlockPreset) -> JsonObject:
         for key in "train.batch_size", "train.batch_step":  # keep the tokens per batch
             merged[key] = max(round(merged.get(key, defaults[key]) * PRESET_SEQUENCE_LENGTH / int(length)), 1)
         merged["glue.max_length"] = int(length)
-    if selected["task.train_file"]:
+    if any(selected[key] for key in TASK_KEYS):
         merged["glue.tasks"] = []
     return merged | block.final_values
 

@@ -6,6 +6,7 @@ entry in storage/migrations.py and, if it affects the corpus, in corpus/cache.py
 
 import dataclasses
 import math
+import re
 from typing import Any, Literal
 
 from pydantic.dataclasses import dataclass
@@ -29,6 +30,10 @@ from .fields import (
     setting,
 )
 from .finetuning_schema import GlueSettings, TaskSettings
+from .units import parse_amount, parse_token_count
+
+SECTION_NAMES = "model", "data", "train", "glue", "task"
+MIN_BPE_VOCAB_SIZE = 256 + 5  # the bytes and the special tokens
 
 MatrixKind = Literal["dense", "orthogonal", "identity", "near_identity", "near_orthogonal"]
 
@@ -118,9 +123,7 @@ class TrainSettings(Section):
 
 
 @dataclass(config=DATACLASS_CONFIG)
-class Settings:
-    """Assigning a setting has the effect of passing it as `key=value`, so assigning a preset applies its values."""
-
+class Settings(Section):
     block: str = setting("sas_p", "Block preset, preset file, or your class as `FILE.py:CLASS` or `MODULE:CLASS`")
     block_source: str | None = setting(None, "Location of a custom block; set by `block`")
     size: str = setting("base", "Size preset")
@@ -153,21 +156,24 @@ class Settings:
     train: TrainSettings = dataclasses.field(default_factory=TrainSettings)
     glue: GlueSettings = dataclasses.field(default_factory=GlueSettings)
     task: TaskSettings = dataclasses.field(default_factory=TaskSettings)
-    # How the values were resolved. As an InitVar it is not a setting, and `dataclasses.replace` still passes it on.
-    provenance: dataclasses.InitVar[Any] = None
 
-    def __post_init__(self, provenance: Any) -> None:
-        vars(self)["provenance"] = provenance
+    def validate(self) -> None:
+        for name in SECTION_NAMES:
+            getattr(self, name).validate()
+        if self.data.vocabulary == "bpe" and (self.data.ascii or self.model.vocab_size < MIN_BPE_VOCAB_SIZE):
+            raise UserError(
+                f"data.vocabulary=bpe requires data.ascii=false and model.vocab_size >= {MIN_BPE_VOCAB_SIZE}."
+            )
+        if self.model.causal and (weight := self.train.detection_weight):
+            raise UserError(f"train.detection_weight must be 0 when model.causal=true, got {weight:g}.")
+        parse_amount(self.budget, "budget")
+        parse_amount(self.save_every, "save_every")
+        if self.data.tokens is not None:
+            parse_token_count(self.data.tokens, "data.tokens")
+        if not re.fullmatch(r"auto|[1-9]\d{0,5}", self.micro_batch):
+            raise UserError(f"micro_batch={self.micro_batch} must be auto or a positive number of sequences.")
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "provenance" in vars(self) and (name in ("block", "size", "recipe") or (name, type(value)) == ("data", str)):
-            from .validation import update_settings
 
-            update_settings(self, {name: value})
-        else:
-            object.__setattr__(self, name, value)
-
-
-def flatten_settings(settings: Settings) -> JsonObject:
-    """Map each dotted key to its value."""
+def flatten_settings(settings: Any) -> JsonObject:
+    """Map each dotted key of `settings`, or of one section, to its value."""
     return flatten_dict(dataclasses.asdict(settings))

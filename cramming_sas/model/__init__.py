@@ -5,6 +5,7 @@ Its other modules need only torch and transformers, and they are copied into eve
 
 import transformers
 
+from . import modeling
 from .attention import Attention, AttentionSpec, ShapedAttention, SoftmaxAttention, UncenteredAttention
 from .blocks import Block, Parallel, PostLn, PreLn, Sas, SasP, SasPNoNorm, VSkipInit
 from .checks import check_block
@@ -25,8 +26,8 @@ from .layers import Dense, Gain, Mlp, make_gain, make_matrix, make_norm
 
 transformers.AutoConfig.register(SasConfig.model_type, SasConfig)
 SasConfig.register_for_auto_class()
-for _auto_class, _path in MODEL_CLASSES.items():
-    _model_class = globals()[_path.partition(".")[2]]
+for _auto_class, _class_name in MODEL_CLASSES.items():
+    _model_class = getattr(modeling, _class_name)
     getattr(transformers, _auto_class).register(SasConfig, _model_class)
     _model_class.register_for_auto_class(_auto_class)
 

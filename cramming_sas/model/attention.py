@@ -112,7 +112,7 @@ def compute_attention(q: Tensor, k: Tensor, v: Tensor, context: AttentionContext
         is_causal = context.causal and is_full
         return F.scaled_dot_product_attention(q, k, v, None if is_causal else mask, dropout, is_causal=is_causal)
     # On a CPU, two matmuls and a softmax are several times faster than the fused kernel's backward pass.
-    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    scores = (q * q.shape[-1] ** -0.5) @ k.transpose(2, 3)
     if mask is not None:
         scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
     probabilities = scores.softmax(-1)

@@ -7,15 +7,9 @@ from transformers import PreTrainedConfig
 MODEL_FORMAT_VERSION = 3
 # No installed class has this model type, so the Auto classes open such a model only with trust_remote_code=True.
 CUSTOM_BLOCK_MODEL_TYPE = "cramming_sas_custom_block"
-MODEL_CLASSES = {
-    "AutoModel": "encoder.SasModel",
-    "AutoModelForCausalLM": "heads.SasForCausalLM",
-    "AutoModelForMaskedLM": "heads.SasForMaskedLM",
-    "AutoModelForMultipleChoice": "heads.SasForMultipleChoice",
-    "AutoModelForQuestionAnswering": "heads.SasForQuestionAnswering",
-    "AutoModelForSequenceClassification": "heads.SasForSequenceClassification",
-    "AutoModelForTokenClassification": "heads.SasForTokenClassification",
-}
+ENTRY_MODULE = "modeling"
+AUTO_CLASS_SUFFIXES = "CausalLM MaskedLM MultipleChoice QuestionAnswering SequenceClassification TokenClassification"
+MODEL_CLASSES = {"AutoModel": "SasModel"} | {f"AutoModelFor{s}": f"SasFor{s}" for s in AUTO_CLASS_SUFFIXES.split()}
 
 
 class SasConfig(PreTrainedConfig):
@@ -75,11 +69,13 @@ class SasConfig(PreTrainedConfig):
         if self.causal and self.neighbours:
             raise ValueError(f"neighbours must be 0 when causal=True, got {self.neighbours}.")
         super().__post_init__(**kwargs)
-        # save_pretrained alone would list only the class being saved.
-        self.auto_map = {"AutoConfig": "configuration.SasConfig", **MODEL_CLASSES}
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | ({"model_type": CUSTOM_BLOCK_MODEL_TYPE} if self.block_code else {})
+        # save_pretrained alone would list only the class being saved.
+        auto_map = {auto_class: f"{ENTRY_MODULE}.{name}" for auto_class, name in MODEL_CLASSES.items()}
+        auto_map["AutoConfig"] = "configuration.SasConfig"
+        model_type = CUSTOM_BLOCK_MODEL_TYPE if self.block_code else self.model_type
+        return super().to_dict() | {"auto_map": auto_map, "model_type": model_type}
 
     @classmethod
     def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:

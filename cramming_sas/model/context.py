@@ -62,7 +62,8 @@ class AttentionContext(NamedTuple):
         """`C V`: for each output position, the mean of the padded `x` over the tokens that it may attend to."""
         weights = torch.ones_like(x[..., :1]) if self.mask is None else self.mask[..., None].to(x.dtype)
         if self.causal:
-            sums = (x * weights).mT.contiguous().cumsum(2).mT  # a CPU is three times faster along the last axis
+            # A CPU is three times faster along the last axis.
+            sums = (x * weights).transpose(1, 2).contiguous().cumsum(2).transpose(1, 2)
             return self.select_outputs((sums / weights.cumsum(1).clamp(min=1))[:, self.past_length :])
         return (x * weights).sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1)
 

@@ -1,7 +1,7 @@
 """Embeddings, a stack of blocks and a final norm."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,17 +11,12 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 
 from .blocks import Block
-from .configuration import SasConfig
+from .configuration import ENTRY_MODULE, SasConfig
 from .context import AttentionContext, find_unpadded_indices
 from .convolution import ShortConvolution
 from .custom_blocks import get_block_class
 from .layers import Dense, Gain, initialize_on_construction, make_norm
 from .position_embeddings import compute_rotary_embedding, compute_sinusoidal_embedding
-
-if TYPE_CHECKING:
-    # save_pretrained copies the modules named in relative imports. These make it copy the other two.
-    from .checks import check_block  # noqa: F401
-    from .heads import LanguageModel  # noqa: F401
 
 # The name of this output field differs between the supported versions of transformers.
 CACHE_FIELD = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -32,6 +27,11 @@ class SasPreTrainedModel(PreTrainedModel):
     base_model_prefix = "encoder"
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = False  # so Trainer itself averages over accumulated batches
+
+    def __init__(self, config: SasConfig) -> None:
+        super().__init__(config)
+        # save_pretrained copies the instance's module and what it imports. This one imports all the others.
+        self.__module__ = f"{__package__}.{ENTRY_MODULE}"
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:

@@ -11,7 +11,6 @@ from transformers.utils import logging as transformers_logging
 
 from ..config.blocks import resolve_block
 from ..config.schema import MODEL_CONFIG_KEYS, Settings, get_config_values
-from ..config.units import format_count
 from ..errors import UserError, make_unknown_name_error, summarize_error
 from ..model import LanguageModel, SasConfig, SasForCausalLM, SasForMaskedLM
 from ..model.blocks import Block
@@ -85,14 +84,8 @@ def load_model(directory: Path, trust_remote_code: bool = False) -> LanguageMode
 
 def save_model(model: LanguageModel, tokenizer_directory: Path, target: Path) -> None:
     transformers_logging.disable_progress_bar()
-    try:
-        copy_tokenizer(tokenizer_directory, target)
-        model.save_pretrained(target)
-    except (OSError, SafetensorError) as error:
-        size = format_count(4 * model.num_parameters())
-        raise UserError(
-            f"Cannot write the model ({size}B) to {target.parent}: {summarize_error(error)}. Free disk space."
-        ) from None
+    copy_tokenizer(tokenizer_directory, target)
+    model.save_pretrained(target)
 
 
 def validate_init_model(settings: Settings) -> Path:

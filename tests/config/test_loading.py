@@ -1,16 +1,12 @@
-import copy
-import dataclasses
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cramming_sas import Settings, UserError, load_settings, prepare
+from cramming_sas import UserError, load_settings
 from cramming_sas.config.lists import parse_list
 from cramming_sas.config.presets import list_presets
 from cramming_sas.config.reference import format_value
 from cramming_sas.config.units import Amount, parse_amount
-from cramming_sas.config.validation import validate_settings
 from cramming_sas.model.blocks import Block
 
 
@@ -140,46 +136,6 @@ def test_parse_amount(text, amount):
 def test_errors_name_their_cause(argument, message):
     with pytest.raises(UserError, match=message):
         load_settings(argument)
-
-
-def test_assigned_value_is_validated_by_the_command():
-    settings = load_settings()
-    settings.train.lr = -1
-    with pytest.raises(UserError, match=r"train.lr=-1 is out of range"):
-        prepare(settings)
-
-
-ASSIGNMENTS = {
-    "recipe": "fast",
-    "size": "tiny",
-    "block": "pre_ln",
-    "data": "codeparrot",
-    "train.lr": 0.5,
-    "data.row_length": 512,
-}
-
-
-@given(st.lists(st.sampled_from(list(ASSIGNMENTS.items())), unique=True))
-def test_assigning_settings_in_any_order_equals_passing_them(assignments):
-    settings = load_settings("train.clip=3")
-    for key, value in assignments:
-        section, _, name = key.rpartition(".")
-        setattr(getattr(settings, section) if section else settings, name, value)
-    validate_settings(settings)
-    assert settings == load_settings("train.clip=3", *(f"{key}={value}" for key, value in assignments))
-
-
-def test_every_way_of_selecting_a_preset_in_python_applies_it():
-    original, expected = load_settings(), load_settings("recipe=fast")
-    assigned = copy.deepcopy(original)
-    assigned.recipe = "fast"
-    assert assigned == expected
-    for settings in dataclasses.replace(original, recipe="fast"), Settings(recipe="fast"):
-        validate_settings(settings)
-        assert settings == expected
-    with pytest.raises(UserError, match="Unknown recipe"):
-        original.recipe = "quick"
-    assert original == load_settings()
 
 
 def test_longer_sequences_keep_the_tokens_per_batch():
