@@ -19,8 +19,10 @@ if TYPE_CHECKING:
     from .commands.export import export as export
     from .commands.finetune import finetune as finetune
     from .commands.plan import plan as plan
+    from .commands.plan import plan_study as plan_study
     from .commands.predict import predict as predict
     from .commands.prepare import prepare as prepare
+    from .commands.prepare import prepare_study as prepare_study
     from .commands.pretrain import pretrain as pretrain
     from .commands.report import differences as differences
     from .commands.report import write_report as write_report
@@ -34,6 +36,8 @@ _COMMANDS = "bench compare diagnose export finetune plan predict prepare pretrai
 _LAZY_EXPORTS = {name: f"commands.{name}" for name in _COMMANDS.split()} | {
     "differences": "commands.report",
     "load_settings": "config.loading",
+    "plan_study": "commands.plan",
+    "prepare_study": "commands.prepare",
     "run_demo": "commands.demo",
     "Settings": "config.loading",
     "write_report": "commands.report",

@@ -13,6 +13,7 @@ import cramming_sas as api
 from .config.lists import parse_list
 from .config.loading import parse_overrides
 from .config.reference import format_settings_help
+from .config.units import parse_token_count
 from .console import console, is_main_process
 from .errors import Interrupted, UserError
 from .report.tables import TABLE_FORMATS
@@ -20,6 +21,7 @@ from .storage.platforms import check_platform
 
 EXIT_USER_ERROR = 2
 EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: running the command again resumes it
+HELP_TOKENS_PER_SECOND = 10**6  # assumed, because measuring the speed on a GPU compiles the model
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,13 @@ class Command:
     rejected_keys: Mapping[str, str] = field(default_factory=dict)  # other commands' keys, each with its remedy
 
 
+def _run_prepare(args: argparse.Namespace) -> str:
+    corpora = api.prepare_study(*args.arguments, tokens_per_second=args.tokens_per_second)
+    return "\n".join(str(corpus.directory) for corpus in corpora)
+
+
 def _run_pretrain(args: argparse.Namespace) -> None:
-    api.pretrain(api.load_settings(*args.arguments))
+    api.pretrain(api.load_settings(*args.arguments), args.tokens_per_second)
 
 
 def _format_table(runs: Any, args: argparse.Namespace) -> str:
@@ -46,7 +53,22 @@ def _run_compare(args: argparse.Namespace) -> str | None:
     return _format_table(directories, args) if directories else None
 
 
-_DRY_RUN = {"--dry-run": {"action": "store_true", "help": "show the settings, parameters, data and disk space"}}
+def _parse_speed(text: str) -> int:
+    try:
+        return parse_token_count(text, "--tokens-per-second")
+    except UserError:
+        raise argparse.ArgumentTypeError(f"expected a positive number, such as 600000 or 600k, got '{text}'") from None
+
+
+_DRY_RUN = {"--dry-run": {"action": "store_true", "help": "show the settings, parameters, data, time and disk space"}}
+_PLANNING: dict[str, Any] = {
+    **_DRY_RUN,
+    "--tokens-per-second": {
+        "metavar": "SPEED",
+        "type": _parse_speed,
+        "help": "the fastest run's speed, such as 600k, for the dry run and the corpus's size; default: measured",
+    },
+}
 _PUBLISHED = {"--published": {"action": "store_true", "help": "add the papers' rows"}}
 _TABLE_OPTIONS: dict[str, Any] = {"--format": {"choices": TABLE_FORMATS, "default": "terminal"}, **_PUBLISHED}
 _METRIC = {
@@ -71,11 +93,11 @@ COMMANDS = {
         _TABLE_OPTIONS,
     ),
     "prepare": Command(
-        "tokenize and pack a corpus (pretrain does this when needed)",
+        "tokenize a corpus and download tasks and models, so that compare can run offline",
         "size=tiny data.source='text/*.jsonl'",
-        lambda args: api.prepare(api.load_settings(*args.arguments)).directory,
-        "size budget model.vocab_size data",
-        _DRY_RUN,
+        _run_prepare,
+        "size budget checkpoint model.vocab_size data glue.source glue.tasks glue.test",
+        _PLANNING,
         _REJECT_PUSH,
     ),
     "pretrain": Command(
@@ -83,7 +105,7 @@ COMMANDS = {
         "size=tiny recipe=fast data.source=text budget=20Mtok",
         _run_pretrain,
         f"block block_source init trust_remote_code {_TRAINING_KEYS}",
-        _DRY_RUN,
+        _PLANNING,
         {
             "blocks": "Set one block=, or use compare.",
             "seeds": "Set one seed=, or use compare.",
@@ -127,7 +149,7 @@ COMMANDS = {
         "blocks=[pre_ln,sas_p] sweep.train.lr=[1e-3,3e-3] out=runs/study",
         _run_compare,
         f"blocks seeds spread {_TRAINING_KEYS} glue task tasks",
-        {**_DRY_RUN, **_TABLE_OPTIONS},
+        {**_PLANNING, **_TABLE_OPTIONS},
         _REJECT_PUSH,
     ),
     "export": Command(
@@ -187,19 +209,19 @@ def _run_command(command: Command, args: argparse.Namespace) -> object:
             arguments = [each for each in args.arguments if not each.startswith("sweep.")]
             sections.append(format_settings_help(api.load_settings(*arguments), command.settings.split()))
         if overrides and "--dry-run" in command.options:
-            sections.append(f"\ndry run:\n{_format_dry_run(args)}")
+            speed = args.tokens_per_second or HELP_TOKENS_PER_SECOND
+            sections.append(f"\ndry run:\n{_format_dry_run(args, speed)}")
         return "\n".join(sections)
     for key in overrides:
         if remedy := command.rejected_keys.get(key):
             raise UserError(f"{args.command} does not use {key}=. {remedy}")
-    return _format_dry_run(args) if args.dry_run else command.run(args)
+    return _format_dry_run(args, args.tokens_per_second) if args.dry_run else command.run(args)
 
 
-def _format_dry_run(args: argparse.Namespace) -> str:
-    from .commands.compare import list_runs
-
-    runs = list_runs(*args.arguments) if args.command == "compare" else [api.load_settings(*args.arguments)]
-    return "\n\n".join(api.plan(settings, args.command).render() for settings in runs)
+def _format_dry_run(args: argparse.Namespace, tokens_per_second: float | None) -> str:
+    if args.command in ("prepare", "compare"):
+        return api.plan_study(*args.arguments, command=args.command, tokens_per_second=tokens_per_second).render()
+    return api.plan(api.load_settings(*args.arguments), args.command, tokens_per_second).render()
 
 
 def _print_output(text: str) -> None:
@@ -223,7 +245,7 @@ def _parse_arguments(arguments: list[str]) -> argparse.Namespace:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             add_help=False,
         )
-        subparser.set_defaults(parser=subparser, dry_run=False)
+        subparser.set_defaults(parser=subparser, dry_run=False, tokens_per_second=None)
         subparser.add_argument("arguments", nargs="*", metavar="key=value" if command.settings else "RUN")
         subparser.add_argument("-h", "--help", action="store_true", help="show this help")
         for flag, keywords in command.options.items():

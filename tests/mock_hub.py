@@ -130,3 +130,23 @@ class Handler(BaseHTTPRequestHandler):
                 end = start
         status = 206 if "Range" in self.headers else 200
         return self.send_reply(status, content[start:end], ETag=f'"{hashlib.sha1(content).hexdigest()}"')
+
+
+def write_glue_repository(root, tsv_directory, task_names):
+    """Convert GLUE's TSV files to the layout of nyu-mll/glue."""
+    import datasets
+
+    from cramming_sas.tasks.glue import GLUE_TASKS
+    from cramming_sas.tasks.readers import read_split
+
+    configs = []
+    for task in map(GLUE_TASKS.get, task_names):
+        for split in task.split_sizes:
+            examples = read_split(str(tsv_directory), task, split)
+            names = [aliases[0] for aliases in task.text_columns]
+            columns = dict(zip(names, zip(*examples.texts, strict=True), strict=True))
+            columns |= {"label": examples.labels, "idx": range(len(examples))}
+            datasets.Dataset.from_dict(columns).to_parquet(root / task.name / f"{split}-00000-of-00001.parquet")
+        files = [{"split": split, "path": f"{task.name}/{split}-*"} for split in task.split_sizes]
+        configs.append({"config_name": task.name, "data_files": files})
+    (root / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")

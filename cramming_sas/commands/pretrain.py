@@ -35,12 +35,16 @@ PLATEAU_TOKENS = 200 * 10**6
 RECORDED_LIBRARIES = ("torch", "transformers", "accelerate", "tokenizers")
 
 
-def pretrain(settings: Settings) -> RunSummary:
-    """Train within `settings.budget`, or resume the run in `settings.out`. Return its summary."""
+def pretrain(settings: Settings, tokens_per_second: float | None = None) -> RunSummary:
+    """Train within `settings.budget`, or resume the run in `settings.out`. Return its summary.
+
+    `tokens_per_second` replaces the measured speed with which a timed run sizes a Hub corpus.
+    """
     settings = validate_settings(settings)
-    summary, run = validate_run(settings), get_run_directory(settings)
+    summary = validate_run(settings)
+    run = get_run_directory(settings)
     if summary is None or summary["status"] == "unfinished":
-        summary = _train(settings, run)
+        summary = _train(settings, run, tokens_per_second)
     if summary["status"] == "diverged":
         raise Diverged(f"The run in {run.path} diverged: {summary['cause']}. Try a lower train.lr, with a new out=.")
     logger.info(
@@ -55,7 +59,6 @@ def pretrain(settings: Settings) -> RunSummary:
 
 def validate_run(settings: Settings) -> RunSummary | None:
     """Reject invalid settings, or a directory that holds another run. Return the stored summary, if any."""
-    validate_settings(settings)
     check_trackers_installed(settings)
     count_parameters(settings)
     if settings.init:
@@ -66,13 +69,13 @@ def validate_run(settings: Settings) -> RunSummary | None:
     return summary
 
 
-def _train(settings: Settings, run: RunDirectory) -> RunSummary:
+def _train(settings: Settings, run: RunDirectory, assumed_speed: float | None) -> RunSummary:
     runtime = build_runtime(settings)
     distributed = runtime.distributed
     metrics_logger = MetricsLogger(run)
     with distributed.lock_directory(run.path):
         start_time = time.monotonic()
-        choice, corpus, has_warned = open_run_corpus(settings, run, distributed)
+        choice, corpus, has_warned = open_run_corpus(settings, run, distributed, assumed_speed)
         prepared_time = time.monotonic()
         model = build_model(settings, corpus.vocab_size, corpus.special_ids)
         if settings.init:

@@ -8,9 +8,15 @@ from ..config.schema import Settings
 from ..config.units import format_count, parse_amount
 from ..corpus import cache
 from ..corpus.dataset import Corpus
-from ..corpus.estimates import estimate_corpus, estimate_disk_bytes, warn_if_data_repeats
+from ..corpus.estimates import CorpusEstimate, estimate_corpus, estimate_disk_bytes, warn_if_data_repeats
 from ..corpus.packing import MAX_SHARD_TOKENS
-from ..corpus.preparation import prepare_corpus
+from ..corpus.preparation import (
+    SPEED_MARGIN,
+    choose_target_tokens,
+    count_read_tokens,
+    count_stored_tokens,
+    prepare_corpus,
+)
 from ..corpus.sources import has_hub_source
 from ..errors import UserError
 from ..runtime.distributed import DistributedContext
@@ -21,25 +27,21 @@ from ..storage.schemas import CorpusSize
 from .estimates import estimate_run_bytes, measure_tokens_per_second
 from .run import CorpusChoice, choose_corpus, get_result_settings, get_run_directory, make_missing_corpus_error
 
-SPEED_MARGIN = 1.1
 MAX_DISK_FRACTION = 0.9
 
 
-def size_corpus_for_runs(runs: list[Settings]) -> None:
+def size_corpus_for_runs(runs: list[Settings], tokens_per_second: float | None = None) -> None:
     """Make runs with the same data settings and budget read one corpus, which is large enough for the fastest.
 
     This sets `data.tokens` where it is unset for a Hub source, and stores it in the first run's directory. Runs that
-    join a study take the corpus of those already started. Every rank must call it.
+    join a study take the corpus of those already started. Without `tokens_per_second`, it measures the speed. Every
+    rank must call it.
     """
-    groups = defaultdict(list)
-    for settings in runs:
-        groups[cache.compute_cache_key(settings), settings.budget].append(settings)
-    for group in groups.values():
-        choices = [choose_corpus(get_run_directory(settings), settings) for settings in group]
+    for group, choices in _group_runs(runs):
         new_runs = [settings for settings, choice in zip(group, choices, strict=True) if not choice.is_started]
         started = next((choice for choice in choices if choice.is_started), None)
         if unsized_runs := list(filter(cache.is_sized_by_budget, new_runs)):
-            tokens = started.target_tokens if started else _size_corpus(unsized_runs)["tokens"]
+            tokens = started.target_tokens if started else _size_corpus(unsized_runs, tokens_per_second)["tokens"]
             for settings in unsized_runs:
                 settings.data.tokens = str(tokens)
         if started and started.is_version1 and (path := cache.get_corpus_directory(group[0], started.key)).exists():
@@ -48,15 +50,51 @@ def size_corpus_for_runs(runs: list[Settings]) -> None:
                 settings.data.source = str(path)
 
 
+def plan_corpora(runs: list[Settings], speeds: list[float], tokens_per_second: float | None) -> list[CorpusEstimate]:
+    """Return the corpus that `size_corpus_for_runs` would give each run, and warn of one that a run repeats.
+
+    A given `tokens_per_second` may be of another machine, so this machine's disk does not limit the corpus then.
+    """
+    read_tokens = {id(run): count_read_tokens(run, speed) for run, speed in zip(runs, speeds, strict=True)}
+    corpora = {}
+    for group, choices in _group_runs(runs):
+        first = group[0]
+        key = choices[0].key
+        most_tokens = max(read_tokens[id(settings)] for settings in group)
+        directory = cache.get_corpus_directory(first, key)
+        is_limited_by_disk = False
+        if started := next((choice for choice in choices if choice.is_started), None):
+            key = started.key
+            sized_tokens = started.target_tokens
+        elif not any(map(cache.is_sized_by_budget, group)):
+            sized_tokens = None
+        elif tokens_per_second:
+            sized_tokens = choose_target_tokens(
+                first, count_read_tokens(first, tokens_per_second), count_stored_tokens(directory)
+            )
+        else:
+            sized_tokens = _fit_tokens_to_disk(group, most_tokens, directory)
+            is_limited_by_disk = sized_tokens < most_tokens  # which has been reported
+        estimates: dict[int | None, CorpusEstimate] = {}
+        for settings, choice in zip(group, choices, strict=True):
+            tokens = sized_tokens if cache.is_sized_by_budget(settings) else choice.target_tokens
+            if tokens not in estimates:
+                estimates[tokens] = estimate_corpus(settings, tokens, key)
+                if not is_limited_by_disk:
+                    warn_if_corpus_is_short(most_tokens, estimates[tokens].tokens_per_pass, tokens)
+            corpora[id(settings)] = estimates[tokens]
+    return [corpora[id(settings)] for settings in runs]
+
+
 def open_run_corpus(
-    settings: Settings, run: RunDirectory, distributed: DistributedContext
+    settings: Settings, run: RunDirectory, distributed: DistributedContext, tokens_per_second: float | None
 ) -> tuple[CorpusChoice, Corpus, bool]:
     """Size, prepare and validate the run's corpus. Also return whether a warning has said that the run repeats it."""
     choice = distributed.run_on_main_process(lambda: choose_corpus(run, settings))
     budget = parse_amount(settings.budget, "budget")
     read_tokens = budget.value if budget.unit == "tokens" else 0
     if cache.is_sized_by_budget(settings) and not choice.is_started:
-        size = _size_corpus([settings])
+        size = _size_corpus([settings], tokens_per_second)
         choice = choice._replace(target_tokens=size["tokens"])
         read_tokens = size["read_tokens"]
     elif not choice.is_started and run.corpus_size_path.exists():  # written by `size_corpus_for_runs`
@@ -75,19 +113,28 @@ def open_run_corpus(
     return choice, corpus, has_warned
 
 
-def choose_token_count(
-    settings: Settings, read_tokens: float, corpus_directory: Path, run_directory: Path, run_bytes: int
-) -> int:
-    """Return the `data.tokens` for a run that reads `read_tokens`, and that writes `run_bytes` of its own."""
-    corpus = cache.open_stored_corpus(corpus_directory, None)
-    stored_tokens = math.floor(corpus.tokens_per_pass) if corpus else 0
-    tokens = math.ceil(read_tokens)
-    if parse_amount(settings.budget, "budget").unit == "seconds":
-        # Measurements vary. Taking a stored corpus of about this size as it is gives repeated runs the same data.
-        is_close = read_tokens <= stored_tokens <= 2 * read_tokens
-        tokens = stored_tokens if is_close else math.ceil(SPEED_MARGIN * read_tokens)
-    # A corpus has at least one full batch.
-    tokens = max(tokens, settings.train.batch_size * settings.data.row_length)
+def warn_if_corpus_is_short(read_tokens: float, tokens_per_pass: float, target_tokens: int | None) -> bool:
+    is_source_exhausted = target_tokens is None or tokens_per_pass < 0.99 * target_tokens
+    remedy = f"To avoid that, set data.tokens={math.ceil(SPEED_MARGIN * read_tokens / 1e6)}Mtok, with a new out=."
+    return warn_if_data_repeats(
+        read_tokens, tokens_per_pass, "The source has no more." if is_source_exhausted else remedy
+    )
+
+
+def _group_runs(runs: list[Settings]) -> list[tuple[list[Settings], list[CorpusChoice]]]:
+    groups = defaultdict(list)
+    for settings in runs:
+        groups[cache.compute_cache_key(settings), settings.budget].append(settings)
+    return [(group, [choose_corpus(get_run_directory(each), each) for each in group]) for group in groups.values()]
+
+
+def _fit_tokens_to_disk(runs: list[Settings], read_tokens: float, corpus_directory: Path) -> int:
+    """Return the `data.tokens` for runs that read up to `read_tokens`, leaving space for their own files."""
+    settings = runs[0]
+    stored_tokens = count_stored_tokens(corpus_directory)
+    tokens = choose_target_tokens(settings, read_tokens, stored_tokens)
+    run_bytes = sum(map(estimate_run_bytes, runs))
+    run_directory = get_run_directory(settings).path
     free_bytes = get_free_bytes(corpus_directory)
     is_same_disk = len({find_existing_parent(path).stat().st_dev for path in (corpus_directory, run_directory)}) == 1
     usable_bytes = max(MAX_DISK_FRACTION * free_bytes - run_bytes * is_same_disk, 0)
@@ -103,31 +150,23 @@ def choose_token_count(
     return min(tokens, capacity)
 
 
-def warn_if_corpus_is_short(read_tokens: float, tokens_per_pass: float, target_tokens: int | None) -> bool:
-    is_source_exhausted = target_tokens is None or tokens_per_pass < 0.99 * target_tokens
-    remedy = f"To avoid that, set data.tokens={math.ceil(SPEED_MARGIN * read_tokens / 1e6)}Mtok, with a new out=."
-    return warn_if_data_repeats(
-        read_tokens, tokens_per_pass, "The source has no more." if is_source_exhausted else remedy
-    )
-
-
-def _size_corpus(runs: list[Settings]) -> CorpusSize:
+def _size_corpus(runs: list[Settings], tokens_per_second: float | None) -> CorpusSize:
     """Return the size that a run's directory has stored, or else measure it and store it in the first."""
     key = cache.compute_cache_key(runs[0])
     corpus_directory = cache.get_corpus_directory(runs[0], key)
     directories = list(map(get_run_directory, runs))
     fingerprints = [compute_fingerprint(get_result_settings(settings, CorpusChoice(key, None))) for settings in runs]
+    given_tokens = None if tokens_per_second is None else count_read_tokens(runs[0], tokens_per_second)
 
     def read_stored_size() -> CorpusSize | None:
         for run, fingerprint in zip(directories, fingerprints, strict=True):
             size = CORPUS_SIZE.read(run.corpus_size_path) if run.corpus_size_path.exists() else None
-            if size and size["settings_fingerprint"] == fingerprint:
+            if size and size["settings_fingerprint"] == fingerprint and given_tokens in (None, size["read_tokens"]):
                 return size
         return None
 
     def choose_and_store_size(read_tokens: float) -> CorpusSize:
-        run_bytes = sum(map(estimate_run_bytes, runs))
-        tokens = choose_token_count(runs[0], read_tokens, corpus_directory, directories[0].path, run_bytes)
+        tokens = _fit_tokens_to_disk(runs, read_tokens, corpus_directory)
         size = CorpusSize(tokens=tokens, read_tokens=read_tokens, settings_fingerprint=fingerprints[0])
         return CORPUS_SIZE.write(directories[0].corpus_size_path, size)
 
@@ -136,11 +175,11 @@ def _size_corpus(runs: list[Settings]) -> CorpusSize:
     with distributed.lock_directory(corpus_directory, blocking=True):
         if size := distributed.run_on_main_process(read_stored_size):
             return size
-        read_tokens = _count_read_tokens(runs)
+        read_tokens = _measure_read_tokens(runs) if given_tokens is None else given_tokens
         return distributed.run_on_main_process(lambda: choose_and_store_size(read_tokens))
 
 
-def _count_read_tokens(runs: list[Settings]) -> float:
+def _measure_read_tokens(runs: list[Settings]) -> float:
     """Return the most tokens that any of the runs, which have the same budget, reads."""
     if (budget := parse_amount(runs[0].budget, "budget")).unit == "tokens":
         return budget.value

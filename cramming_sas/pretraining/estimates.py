@@ -15,7 +15,7 @@ from ..runtime.setup import Runtime, build_runtime
 from .detection import DetectionModules
 from .models import build_model
 from .schedules import compute_batch_size
-from .train_module import TrainModule, select_micro_batch_size
+from .train_module import GPU_MICRO_BATCH_ELEMENTS, TrainModule, select_micro_batch_size
 
 logger = logging.getLogger(__name__)
 
@@ -71,16 +71,27 @@ def measure_tokens_per_second(settings: Settings) -> float:
     return runtime.distributed.world_size * settings.data.row_length / timings.training
 
 
-def estimate_tokens_per_second(settings: Settings, runtime: Runtime) -> float:
-    """On a CPU, where compiling the whole model takes minutes, time a few eager layers and scale by FLOPs."""
-    timed = copy.deepcopy(settings)
+def estimate_speeds(runs: list[Settings], max_tokens_per_second: float | None) -> list[float]:
+    """Return each run's tokens/s, scaled by its FLOPs from the given speed or from one measured for each size."""
+    flops = list(map(estimate_flops_per_token, runs))
+    if max_tokens_per_second is not None:
+        return [max_tokens_per_second * (min(flops) / each) for each in flops]
+    keys = [(s.model.width, s.model.layers, s.data.row_length, s.backend, s.precision) for s in runs]
+    flop_rates = {key: _measure_flop_rate(runs[keys.index(key)]) for key in dict.fromkeys(keys)}
+    return [flop_rates[key] / each for key, each in zip(keys, flops, strict=True)]
+
+
+def _measure_flop_rate(settings: Settings) -> float:
+    """On a CPU, where compiling the whole model takes minutes, time a few eager layers."""
+    timed = copy.copy(settings)
+    runtime = build_runtime(settings)
     if not runtime.device.is_cuda:
-        timed.compile = False
+        timed.compile = "false"
         max_sequences = max(CPU_TIMED_TOKENS // settings.data.row_length, 1)
         timed.micro_batch = str(min(select_micro_batch_size(settings, runtime), max_sequences))
         if not settings.init:
             timed.model.layers = min(settings.model.layers, CPU_TIMED_LAYERS)
-    return measure_tokens_per_second(timed) * estimate_flops_per_token(timed) / estimate_flops_per_token(settings)
+    return measure_tokens_per_second(timed) * estimate_flops_per_token(timed)
 
 
 def estimate_step_count(settings: Settings, tokens: float) -> int:
@@ -88,9 +99,15 @@ def estimate_step_count(settings: Settings, tokens: float) -> int:
     return round(tokens / settings.data.row_length * (1 / batch_sizes).mean())
 
 
-def estimate_memory_bytes(settings: Settings, runtime: Runtime) -> int:
-    token_count = select_micro_batch_size(settings, runtime) * settings.data.row_length
-    bytes_per_feature = ACTIVATIONS_PER_ELEMENT * token_count * DTYPES[runtime.device.precision].itemsize
+def estimate_memory_bytes(settings: Settings, runtime: Runtime | None) -> int:
+    """Without a `runtime`, estimate for one GPU that has bf16."""
+    if runtime:
+        token_count = select_micro_batch_size(settings, runtime) * settings.data.row_length
+    else:
+        max_tokens = GPU_MICRO_BATCH_ELEMENTS // settings.model.width
+        token_count = min(max_tokens, settings.train.batch_size * settings.data.row_length)
+    element_bytes = DTYPES[runtime.device.precision if runtime else "bf16"].itemsize
+    bytes_per_feature = ACTIVATIONS_PER_ELEMENT * token_count * element_bytes
     return sum(
         parameter_count * STATE_BYTES_PER_WEIGHT + bytes_per_feature * config.num_hidden_layers * config.hidden_size
         for config, parameter_count, _ in list_trained_models(settings)
