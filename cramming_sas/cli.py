@@ -82,7 +82,7 @@ _TABLE_OPTIONS |= {
 }
 _REJECT_PUSH = {"push": "Use export to upload a model."}
 _RUNTIME_KEYS = "backend compile precision micro_batch"
-_TRAINING_KEYS = f"size recipe budget seed out save_every trackers {_RUNTIME_KEYS} model data train"
+_TRAINING_KEYS = f"size size_source recipe budget seed out save_every trackers {_RUNTIME_KEYS} model data train"
 
 COMMANDS = {
     "demo": Command(
@@ -206,7 +206,7 @@ def _run_command(command: Command, args: argparse.Namespace) -> object:
     if args.help:
         sections = [args.parser.format_help()]
         if command.settings:
-            arguments = [each for each in args.arguments if not each.startswith("sweep.")]
+            arguments = [each for each in args.arguments if not each.startswith(("sweep.", "group."))]
             sections.append(format_settings_help(api.load_settings(*arguments), command.settings.split()))
         if overrides and "--dry-run" in command.options:
             speed = args.tokens_per_second or HELP_TOKENS_PER_SECOND

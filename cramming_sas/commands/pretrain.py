@@ -9,16 +9,13 @@ from .. import __version__
 from ..config.schema import Settings
 from ..config.units import format_count, format_duration
 from ..config.validation import validate_settings
-from ..corpus.dataset import Corpus
-from ..errors import Diverged, UserError
+from ..errors import Diverged
 from ..kernels.selection import describe_backend, reject_triton_backend
-from ..model import LanguageModel
 from ..pretraining.corpus_sizing import open_run_corpus, warn_if_corpus_is_short
 from ..pretraining.metrics import MetricsLogger, check_trackers_installed
-from ..pretraining.models import build_model, count_parameters, load_model, validate_init_model
+from ..pretraining.models import create_initial_model, validate_model
 from ..pretraining.run import (
     get_run_directory,
-    has_same_vocabulary,
     initialize_run,
     read_matching_summary,
 )
@@ -60,10 +57,9 @@ def pretrain(settings: Settings, tokens_per_second: float | None = None) -> RunS
 def validate_run(settings: Settings) -> RunSummary | None:
     """Reject invalid settings, or a directory that holds another run. Return the stored summary, if any."""
     check_trackers_installed(settings)
-    count_parameters(settings)
-    if settings.init:
-        validate_init_model(settings)
-    summary = read_matching_summary(get_run_directory(settings), settings)
+    run = get_run_directory(settings)
+    validate_model(settings, is_new_run=not run.summary_path.exists())
+    summary = read_matching_summary(run, settings)
     if settings.backend == "triton" and (summary is None or summary["status"] == "unfinished"):
         reject_triton_backend(find_backend_limitation(settings, build_runtime(settings)))
     return summary
@@ -77,9 +73,7 @@ def _train(settings: Settings, run: RunDirectory, assumed_speed: float | None) -
         start_time = time.monotonic()
         choice, corpus, has_warned = open_run_corpus(settings, run, distributed, assumed_speed)
         prepared_time = time.monotonic()
-        model = build_model(settings, corpus.vocab_size, corpus.special_ids)
-        if settings.init:
-            model.load_state_dict(_load_init_model(settings, corpus).state_dict())
+        model = create_initial_model(settings, corpus)
         distributed.run_on_main_process(lambda: initialize_run(run, settings, choice, corpus, model))
         with metrics_logger.start_trackers(settings.trackers if distributed.is_main_process else [], settings):
             train_module = TrainModule(model, corpus.special_ids["mask"], settings, runtime)
@@ -111,13 +105,6 @@ def _record_launch(run: RunDirectory, preparation_seconds: float, warm_up_second
     summary["preparation_seconds"] = summary.get("preparation_seconds", 0) + preparation_seconds
     summary["warm_up_seconds"] = summary.get("warm_up_seconds", 0) + warm_up_seconds
     run.update_summary(summary)
-
-
-def _load_init_model(settings: Settings, corpus: Corpus) -> LanguageModel:
-    directory = validate_init_model(settings)
-    if not has_same_vocabulary(directory, corpus):
-        raise UserError(f"{corpus.directory} and init={settings.init} differ in vocabulary. Pass the source text.")
-    return load_model(directory)
 
 
 def _warn_if_below_plateau(settings: Settings, tokens: float) -> None:

@@ -3,11 +3,12 @@
 import ast
 import importlib.util
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from ..errors import UserError
+from ..errors import UserError, summarize_error
 
 MAX_CODE_BYTES = 2**20
 
@@ -19,7 +20,8 @@ def collect_block_code(location: str) -> tuple[Path, dict[str, list[str]]]:
     """
     root, first_path, package = _locate_module(location)
     code: dict[str, list[str]] = {}
-    pending_paths, byte_count = [first_path], 0
+    pending_paths = [first_path]
+    byte_count = 0
     while pending_paths:
         path = pending_paths.pop(0)
         if (relative_path := path.relative_to(root).as_posix()) in code:
@@ -40,6 +42,13 @@ def collect_block_code(location: str) -> tuple[Path, dict[str, list[str]]]:
             ]
             pending_paths += [found for parts in names if (found := _find_module_file(root, parts))][:1]
     return root, code
+
+
+def describe_code_error(error: BaseException, paths: Iterable[str]) -> str:
+    """Summarize `error`, after the last line of its traceback that lies in one of a block's `paths`."""
+    suffixes = tuple(f"/{path}" for path in paths)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(suffixes)]
+    return (f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else "") + summarize_error(error)
 
 
 def _locate_module(location: str) -> tuple[Path, Path, str | None]:

@@ -1,8 +1,12 @@
 """The types and the field constructor that the settings share."""
 
+import math
+import re
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue
+
+from .lists import parse_list
 
 DATACLASS_CONFIG = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
 T = TypeVar("T")
@@ -12,6 +16,21 @@ def _check_distinct(items: list[Any]) -> list[Any]:
     if not 0 < len(items) == len(set(items)):
         raise ValueError("must have at least one value and no duplicates")
     return items
+
+
+def _parse_option(value: Any) -> Any:
+    """An option has no declared type, so text that spells a number, a boolean or a list becomes one."""
+    if isinstance(value, list | tuple) or (isinstance(value, str) and re.fullmatch(r"\[.*\]", value)):
+        return [_parse_option(item) for item in parse_list(value)]
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", value) and math.isfinite(float(value)):
+        return int(value) if value.lstrip("+-").isdecimal() else float(value)
+    return {"true": True, "false": False}.get(value.lower(), value)
+
+
+def _parse_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: _parse_option(value) for name, value in sorted(options.items()) if value is not None}
 
 
 # On the command line, only commas separate the items of a list of `str`. In other lists, spaces do too.
@@ -24,6 +43,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 FractionBelowOne = Annotated[float, Field(ge=0, le=0.999999)]
 GainValue = Annotated[float, Field(ge=-1000, le=1000)]
 Betas = Annotated[list[FractionBelowOne], Field(min_length=2, max_length=2)]
+Options = Annotated[dict[str, JsonValue], BeforeValidator(_parse_options)]
 # YAML parses true and false as booleans.
 AutoOrBoolean = Annotated[Literal["auto", "true", "false"], BeforeValidator(lambda value: str(value).lower())]
 

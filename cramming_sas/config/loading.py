@@ -11,7 +11,7 @@ from . import schema
 from .fields import Section
 from .presets import PRESET_KEYS
 from .reference import describe_schema
-from .resolution import normalize_overrides, resolve_values
+from .resolution import collect_explicit_values, normalize_overrides, resolve_values
 from .schema import SECTION_NAMES, flatten_settings
 
 # The explicit values, and those that they resolved to, which reveal a change by `dataclasses.replace` or within a list.
@@ -42,7 +42,7 @@ class Settings(schema.Settings):
         overrides, previous = vars(self)["provenance"]
         key = PRESET_KEYS["data"] if (prefix + name, type(value)) == ("data", str) else prefix + name
         changes = _find_changes(previous, {key: value}) if isinstance(value, dict | Section) else {key: value}
-        overrides = overrides | _find_changes(previous, flatten_settings(self)) | changes
+        overrides = overrides | _find_changes(previous, dataclasses.asdict(self)) | changes
         try:
             self._resolve(overrides)
         except UserError:
@@ -64,7 +64,14 @@ class Settings(schema.Settings):
 def _find_changes(previous: JsonObject, fields: JsonObject) -> JsonObject:
     """Return the values in `fields`, which may be whole sections, that differ from `previous`, by dotted key."""
     values = flatten_dict({k: flatten_settings(v) if isinstance(v, Section) else v for k, v in fields.items()})
+    if "model" in fields or "model.block_options" in fields:  # None removes an option that the new mapping lacks
+        values = dict.fromkeys(key for key in previous if key.startswith(schema.BLOCK_OPTION_PREFIX)) | values
     return {key: value for key, value in normalize_overrides(values).items() if value != previous.get(key, ...)}
+
+
+def get_explicit_values(settings: schema.Settings) -> JsonObject:
+    """Return what the user has passed or assigned. Of a run's config.yaml, only what differs from its presets."""
+    return collect_explicit_values(vars(settings)["provenance"][0], reduce_stored=True)
 
 
 def resolve_settings(overrides: JsonObject) -> schema.Settings:

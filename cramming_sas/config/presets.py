@@ -1,7 +1,9 @@
 """The YAML presets in configs/, and settings files."""
 
 import functools
+import re
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
@@ -15,6 +17,17 @@ _PACKAGE = Path(__file__).parent.parent
 PRESETS_DIRECTORY = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 # The key that selects each group's preset. Later groups override earlier ones.
 PRESET_KEYS = {"block": "block", "size": "size", "recipe": "recipe", "data": "data.preset"}
+PRESET_SUFFIXES = ".yaml", ".yml"
+MAX_EXTENDS_DEPTH = 16
+
+
+class PresetFile(NamedTuple):
+    """A user's preset file, merged with the files that it extends."""
+
+    base: str | None  # what the last of them extends
+    names: list[str]  # the stems of the files, ending with its own
+    source: str  # its absolute path
+    values: JsonObject
 
 
 @functools.cache
@@ -32,6 +45,31 @@ def load_preset(group: str, name: str, *section_prefixes: str) -> JsonObject:
     for prefix in section_prefixes:
         merged |= select_section(values, prefix)
     return merged
+
+
+def read_preset_file(group: str, argument: str, depth: int = 0) -> PresetFile:
+    """A path in `extends` is relative to the file."""
+    path = Path(argument).expanduser().resolve()
+    check_preset_name(group, argument, path.stem)
+    values = read_settings_file(path)
+    base = str(values.pop("extends", None) or "") or None
+    if keys := sorted({"block", group} & set(values)):
+        raise UserError(f"{path} is a {group} preset, so it cannot set `{keys[0]}`. Remove it, or use `extends`.")
+    if base and (".py" in base or base.endswith(PRESET_SUFFIXES)):
+        base = str(path.parent / Path(base).expanduser())
+    if not (base and base.endswith(PRESET_SUFFIXES)):
+        return PresetFile(base, [path.stem], str(path), values)
+    if depth >= MAX_EXTENDS_DEPTH:
+        raise UserError(f"`extends` in {path} leads back to that file. Remove the cycle.")
+    parent = read_preset_file(group, base, depth + 1)
+    return PresetFile(parent.base, [*parent.names, path.stem], str(path), parent.values | values)
+
+
+def check_preset_name(group: str, argument: str, name: str) -> None:
+    if name in list_presets(group):
+        raise UserError(f"{group}={argument} is named '{name}', which is a built-in {group}. Choose another name.")
+    if not re.fullmatch(r"\w[\w-]{0,63}", name):
+        raise UserError(f"{group}={argument} is named '{name}'. Use up to 64 letters, digits, _ and -.")
 
 
 def select_section(values: JsonObject, prefix: str) -> JsonObject:

@@ -71,11 +71,12 @@ def format_overrides(settings: Settings) -> dict[str, str]:
 def format_settings_help(settings: Settings, names: Collection[str]) -> str:
     """List the resolved values of the keys and sections in `names`."""
     lines = ["settings:", f"  {'config=FILE':28}  YAML file of settings"]
-    for key, override in format_overrides(settings).items():
+    overrides = format_overrides(settings)
+    for key, info in describe_schema().items():
         if key in names or (key.partition(".")[0] in names and "." in key):
-            info = describe_schema()[key]
+            entries = [override for name, override in overrides.items() if f"{name}.".startswith(f"{key}.")]
             choices = f" ({'|'.join(info.choices)})" if info.choices else ""
-            lines.append(f"  {override:28}  {info.description.replace('`', '')}{choices}")
+            lines.append(f"  {' '.join(entries) or f'{key}={{}}':28}  {info.description.replace('`', '')}{choices}")
     return "\n".join(lines)
 
 

@@ -3,19 +3,28 @@
 from pathlib import Path
 
 from ..errors import UserError
-from ..storage.documents import RUN_CONFIG
-from ..storage.migrations import ADDED_SETTINGS
+from ..storage.documents import RUN_CONFIG, flatten_dict
+from ..storage.migrations import migrate_model_config
 from ..storage.model_sources import read_model_config, resolve_local_model, resolve_model
 from ..storage.schemas import JsonObject
 from .blocks import BlockPreset, is_block_source, resolve_block
-from .presets import PRESET_KEYS, list_presets, load_preset, read_settings_file, select_section
+from .presets import (
+    PRESET_KEYS,
+    PRESET_SUFFIXES,
+    PresetFile,
+    list_presets,
+    load_preset,
+    read_preset_file,
+    read_settings_file,
+    select_section,
+)
 from .reference import describe_schema, format_value
 from .schema import MLP_EXPANSION_FACTORS, MODEL_CONFIG_KEYS, Settings
 from .validation import build_settings
 
 # The presets' batch sizes and `glue.max_length` are for sequences of this many tokens.
 PRESET_SEQUENCE_LENGTH = 128
-SELECTING_KEYS = (*PRESET_KEYS.values(), "block_source", "data.row_length")
+SELECTING_KEYS = (*PRESET_KEYS.values(), "block_source", "size_source", "data.row_length")
 TASK_KEYS = "task.train_file", "task.validation_file", "tasks"  # each replaces GLUE
 
 
@@ -61,6 +70,8 @@ def resolve_values(overrides: JsonObject) -> Settings:
         values |= select_section(values, f"per_block.{name}.")
     values = {key: value for key, value in values.items() if not key.startswith("per_block.")}
     merged = load_presets(values, block) | values | {"block": block.lineage[-1], "block_source": block.source}
+    size_file = read_size_file(merged)
+    merged |= {"size": size_file.names[-1], "size_source": size_file.source} if size_file else {"size_source": None}
     if merged["model.block"] != block.values["model.block"]:
         raise UserError(
             f"block={merged['block']} requires model.block={block.values['model.block']}, got {merged['model.block']}, "
@@ -78,7 +89,8 @@ def list_nondefault_values(stored: JsonObject, block: BlockPreset) -> JsonObject
 
 
 def _resolve_selected_block(values: JsonObject, init_block: BlockPreset | None = None) -> BlockPreset:
-    name, source = str(values.get("block", describe_schema()["block"].default)), values.get("block_source")
+    name = str(values.get("block", describe_schema()["block"].default))
+    source = values.get("block_source")
     is_custom_name = not is_block_source(name) and name not in list_presets("block")
     if source and is_custom_name and (block := resolve_block(source)).lineage[-1] == name:
         return block
@@ -87,39 +99,52 @@ def _resolve_selected_block(values: JsonObject, init_block: BlockPreset | None =
     return resolve_block(name)
 
 
+def read_size_file(values: JsonObject) -> PresetFile | None:
+    """`size` is the file's path or, once resolved, its stem, with the path in `size_source`."""
+    size = str(values.get("size"))
+    source = str(values.get("size_source") or "")
+    if not size.endswith(PRESET_SUFFIXES) and not (source and Path(source).stem == size):
+        return None
+    file = read_preset_file("size", size if size.endswith(PRESET_SUFFIXES) else source)
+    return file._replace(base=file.base or describe_schema()["size"].default)
+
+
 def load_presets(values: JsonObject, block: BlockPreset) -> JsonObject:
+    """Merge the built-in presets that `values` select, then the user's size file and block file."""
     defaults = {key: info.default for key, info in describe_schema().items()}
-    selected = defaults | block.final_values | values
+    size_file = read_size_file(block.final_values | values)
+    file_values = (size_file.values if size_file else {}) | block.final_values
+    selected = defaults | file_values | values | ({"size": size_file.base} if size_file else {})
     prefixes = *(f"per_block.{name}." for name in block.lineage), f"per_size.{selected['size']}."
     merged = dict(block.values)
     for group, key in PRESET_KEYS.items():
         if group != "block":
             merged |= load_preset(group, str(selected[key]), *prefixes)
-    length = str((defaults | merged | block.final_values | values)["data.row_length"])
+    length = str((defaults | merged | file_values | values)["data.row_length"])
     if length.isdecimal() and int(length) > PRESET_SEQUENCE_LENGTH:
         for key in "train.batch_size", "train.batch_step":  # keep the tokens per batch
             merged[key] = max(round(merged.get(key, defaults[key]) * PRESET_SEQUENCE_LENGTH / int(length)), 1)
         merged["glue.max_length"] = int(length)
     if any(selected[key] for key in TASK_KEYS):
         merged["glue.tasks"] = []
-    return merged | block.final_values
+    return merged | file_values
 
 
 def _read_init_settings(init: str) -> tuple[JsonObject, BlockPreset]:
     """The model in `init` supplies its architecture, its tokenizer and the presets that it was trained with."""
     directory = resolve_local_model(init, "init").path
-    config = ADDED_SETTINGS["model"] | read_model_config(directory)
-    values = {f"model.{name}": config[key] for name, key in MODEL_CONFIG_KEYS.items() if key in config}
+    config = migrate_model_config(read_model_config(directory))
+    values = flatten_dict({"model": {name: config[key] for name, key in MODEL_CONFIG_KEYS.items() if key in config}})
     if config["intermediate_size"] == MLP_EXPANSION_FACTORS[config["mlp"]] * config["hidden_size"]:
         values["model.mlp_width"] = None
     values |= {"data.tokenizer": str(directory), "data.tokenizer_folder": ""}
-    presets = {key: value for key, value in (config.get("presets") or {}).items() if key in ("block", "size", "recipe")}
+    presets = config.get("presets") or {}
     # A model's config never selects code: a custom block runs only if the user names it or trusts the model.
     if is_block_source(name := str(presets.get("block", config["block"]))):
         raise UserError(f"init={init} has an invalid block name in its config.json: {name}.")
     lineage = config.get("block_lineage") or [config["block"], name]
     block_values = {"model.block": config["block"], "model.code_hash": config["code_hash"]}
-    return presets | values | {"block": name}, BlockPreset(lineage, None, block_values, {})
+    return _select_built_in_presets(presets) | values | {"block": name}, BlockPreset(lineage, None, block_values, {})
 
 
 def _read_checkpoint_settings(checkpoint: str) -> JsonObject:
@@ -128,7 +153,12 @@ def _read_checkpoint_settings(checkpoint: str) -> JsonObject:
         config = read_model_config(resolve_model(checkpoint).config_directory)
     except UserError:  # a third-party model, or one that does not exist yet: the command that loads it validates it
         return {}
-    presets = config.get("presets") or {}
-    values = {group: presets[group] for group in ("size", "recipe") if presets.get(group) in list_presets(group)}
+    values = _select_built_in_presets(config.get("presets") or {})
     length = config.get("max_position_embeddings", 0)
     return values | ({"glue.max_length": length} if length > PRESET_SEQUENCE_LENGTH else {})
+
+
+def _select_built_in_presets(presets: JsonObject) -> JsonObject:
+    """`presets` is from a model's config, which never selects a file. `base_size` is what its size file extended."""
+    names = {"size": presets.get("base_size", presets.get("size")), "recipe": presets.get("recipe")}
+    return {group: name for group, name in names.items() if name in list_presets(group)}

@@ -24,6 +24,7 @@ from .fields import (
     FractionBelowOne,
     GainValue,
     NonNegative,
+    Options,
     Positive,
     Section,
     Seed,
@@ -33,6 +34,7 @@ from .finetuning_schema import GlueSettings, TaskSettings
 from .units import parse_amount, parse_token_count
 
 SECTION_NAMES = "model", "data", "train", "glue", "task"
+BLOCK_OPTION_PREFIX = "model.block_options."
 MIN_BPE_VOCAB_SIZE = 256 + 5  # the bytes and the special tokens
 
 MatrixKind = Literal["dense", "orthogonal", "identity", "near_identity", "near_orthogonal"]
@@ -42,6 +44,7 @@ MatrixKind = Literal["dense", "orthogonal", "identity", "near_identity", "near_o
 class ModelSettings(Section):
     block: str = setting("sas_p", "Block class; set by `block`")
     code_hash: str | None = setting(None, "Hash of a custom block's code; set by `block`")
+    block_options: Options = setting({}, "A custom block's own options, each set as `model.block_options.NAME`")
     layers: int = setting(16, "Number of blocks", 1, 1024)
     width: int = setting(768, "Hidden size", 2, 2**15)
     heads: int = setting(12, "Number of attention heads", 1, 1024)
@@ -126,7 +129,8 @@ class TrainSettings(Section):
 class Settings(Section):
     block: str = setting("sas_p", "Block preset, preset file, or your class as `FILE.py:CLASS` or `MODULE:CLASS`")
     block_source: str | None = setting(None, "Location of a custom block; set by `block`")
-    size: str = setting("base", "Size preset")
+    size: str = setting("base", "Size preset, or a preset file")
+    size_source: str | None = setting(None, "Location of a size's preset file; set by `size`")
     recipe: str = setting("paper", "Recipe preset")
     budget: str = setting("24h", "Pretraining time (`24h`, `30m`) or tokens (`5Btok`); `0tok` trains nothing")
     seed: Seed = setting(0, "Seed of the initial weights, the data order and the masks")

@@ -8,7 +8,7 @@ from ..errors import UserError, make_unknown_name_error
 from ..storage.schemas import JsonObject
 from .lists import parse_list
 from .reference import describe_schema, format_value
-from .schema import Settings
+from .schema import BLOCK_OPTION_PREFIX, Settings
 
 
 def validate_settings(settings: Settings) -> Settings:
@@ -23,6 +23,13 @@ def build_settings(values: JsonObject) -> Settings:
     for key, value in values.items():
         if key.startswith(("sweep.", "group.")):
             raise UserError(f"{key}= is for the compare command. Use that, or remove it.")
+        if key.startswith(BLOCK_OPTION_PREFIX) and (name := key.removeprefix(BLOCK_OPTION_PREFIX)).isidentifier():
+            nested.setdefault("model", {}).setdefault("block_options", {})[name] = value
+            continue
+        if key.startswith(BLOCK_OPTION_PREFIX.rstrip(".")):
+            raise UserError(
+                f"{key}= is not an option. Write {BLOCK_OPTION_PREFIX}NAME=VALUE, where NAME is an identifier."
+            )
         if key not in schema:
             raise make_unknown_name_error("setting", key, [*schema, "data", "config"])
         if schema[key].is_list and not isinstance(value, list | None):
@@ -40,8 +47,12 @@ def build_settings(values: JsonObject) -> Settings:
 
 def _translate_error(error: ValidationError, values: JsonObject) -> UserError:
     details = error.errors()[0]
-    key = ".".join(part for part in details["loc"] if isinstance(part, str))
-    info, override = describe_schema()[key], f"{key}={format_value(values[key])}"
+    location = ".".join(part for part in details["loc"] if isinstance(part, str))
+    key = max((key for key in values if f"{location}.".startswith(f"{key}.")), key=len)
+    override = f"{key}={format_value(values[key])}"
+    if key not in describe_schema():
+        return UserError(f"{override} must be a finite number, a boolean, a string or a list of those.")
+    info = describe_schema()[key]
     if details["type"] == "literal_error":
         return make_unknown_name_error(key, format_value(details["input"]), info.choices)
     if details["type"] in ("greater_than_equal", "less_than_equal", "finite_number"):

@@ -46,6 +46,7 @@ class SasConfig(PreTrainedConfig):
     block_class: str = ""
     block_code: list[list[Any]] | None = None  # the path and the lines of each file
     block_lineage: list[str] | None = None  # the blocks whose recipe values it inherits
+    block_options: dict[str, Any] | None = None  # the block's own; never None after construction
     code_hash: str | None = None
 
     # Ablations. None selects the block's default.
@@ -66,6 +67,7 @@ class SasConfig(PreTrainedConfig):
         if self.format_version > MODEL_FORMAT_VERSION:
             raise ValueError(f"This model has format_version={self.format_version}. Upgrade cramming-sas to open it.")
         self.format_version = MODEL_FORMAT_VERSION  # keys that an older format lacks have taken their defaults
+        self.block_options = self.block_options or {}
         if self.causal and self.neighbours:
             raise ValueError(f"neighbours must be 0 when causal=True, got {self.neighbours}.")
         super().__post_init__(**kwargs)

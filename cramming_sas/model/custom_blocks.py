@@ -26,32 +26,29 @@ PUBLIC_MODULES = "attention blocks checks configuration context convolution laye
 
 BlockCode = dict[str, list[str]]  # the lines of each file, by relative path; the first file has the class
 
-loaded_blocks: dict[str, tuple[type[Block], str, BlockCode]] = {}  # the class, its name and its code, by code hash
+loaded_blocks: dict[str, tuple[type[Block], str, BlockCode]] = {}  # the class, its name and its code, by text hash
 
 
-class UntrustedCodeError(ValueError):
-    """The model has a custom block that the user has neither named nor trusted."""
-
-
-def compute_code_hash(class_name: str, code: BlockCode) -> str:
+def _compute_text_hash(class_name: str, code: BlockCode) -> str:
     return hashlib.sha256(json.dumps([class_name, sorted(code.values())]).encode()).hexdigest()[:16]
 
 
-def get_block_class(config: SasConfig, trust_remote_code: bool = IS_TRUSTED_COPY) -> type[Block]:
+def get_block_class(config: SasConfig) -> type[Block]:
     if config.block_code is None:
         return Block.registry[config.block]
-    class_name, code = config.block_class, dict(config.block_code)
-    if not trust_remote_code and compute_code_hash(class_name, code) not in loaded_blocks:
-        raise UntrustedCodeError(f"The block '{config.block}' is custom code, which needs trust_remote_code=True.")
+    class_name = config.block_class
+    code = dict(config.block_code)
+    if not IS_TRUSTED_COPY and _compute_text_hash(class_name, code) not in loaded_blocks:
+        raise ValueError(f"The block '{config.block}' is custom code, which needs trust_remote_code=True.")
     return load_block_code(class_name, code)
 
 
 def load_block_code(class_name: str, code: BlockCode, root: Path | None = None) -> type[Block]:
     """Run `code`, unless it has already run. `root` is its directory, for tracebacks."""
-    code_hash = compute_code_hash(class_name, code)
-    if code_hash not in loaded_blocks:
+    text_hash = _compute_text_hash(class_name, code)
+    if text_hash not in loaded_blocks:
         # Each copy of this module has its own Block class, and so needs its own package.
-        importer = _CodeImporter(f"{PRIVATE_PACKAGE_PREFIX}{code_hash}_{id(Block):x}", code, root)
+        importer = _CodeImporter(f"{PRIVATE_PACKAGE_PREFIX}{text_hash}_{id(Block):x}", code, root)
         sys.meta_path.insert(0, importer)
         module = importlib.import_module(f"{importer.package}.{next(iter(importer.paths))}")
         names = [name for name, value in vars(module).items() if isinstance(value, type) and issubclass(value, Block)]
@@ -59,13 +56,15 @@ def load_block_code(class_name: str, code: BlockCode, root: Path | None = None) 
             raise TypeError(f"it has no subclass of Block named {class_name}, only: {', '.join(names) or 'none'}.")
         block_class = getattr(module, class_name)
         block_class.name = vars(block_class).get("name") or class_name
-        loaded_blocks[code_hash] = block_class, class_name, code
-    return loaded_blocks[code_hash][0]
+        loaded_blocks[text_hash] = block_class, class_name, code
+    return loaded_blocks[text_hash][0]
 
 
 class _CodeImporter(MetaPathFinder, Loader):
     def __init__(self, package: str, code: BlockCode, root: Path | None) -> None:
-        self.package, self.code, self.root = package, code, root or Path(package)
+        self.package = package
+        self.code = code
+        self.root = root or Path(package)
         stems = {path: path.removesuffix(".py").removesuffix("/__init__") for path in code}
         self.paths = {stem.replace(".", "_").replace("/", "."): path for path, stem in stems.items()}
 
@@ -77,7 +76,8 @@ class _CodeImporter(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         if path := self.paths.get(module.__name__.partition(".")[2]):
-            filename, lines = str(self.root / path), [f"{line}\n" for line in self.code[path]]
+            filename = str(self.root / path)
+            lines = [f"{line}\n" for line in self.code[path]]
             linecache.cache[filename] = sum(map(len, lines)), None, lines, filename
             vars(module).update(__file__=filename, __builtins__=vars(builtins) | {"__import__": self._import_name})
             exec(compile("".join(lines), filename, "exec"), vars(module))

@@ -1,6 +1,7 @@
 """Embeddings, a stack of blocks and a final norm."""
 
 import functools
+import re
 from typing import Any
 
 import torch
@@ -81,7 +82,8 @@ class SasModel(SasPreTrainedModel):
         """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
-        config, use_checkpointing = self.config, self.gradient_checkpointing and self.training
+        config = self.config
+        use_checkpointing = self.gradient_checkpointing and self.training
         return_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
         return_attentions = config.output_attentions if output_attentions is None else output_attentions
         cache = past_key_values if cache is None else cache
@@ -101,7 +103,8 @@ class SasModel(SasPreTrainedModel):
             indices = find_unpadded_indices(mask, unpadded_token_count or int(mask.sum()))
             context = context._replace(unpadded_indices=indices)
 
-        x, states = self.drop(self.embedding_norm(context.unpad_tokens(x))), []
+        x = self.drop(self.embedding_norm(context.unpad_tokens(x)))
+        states = []
         for layer, block in enumerate(self.blocks):
             states += [x] if return_states else []
             if self.neighbours:
@@ -135,9 +138,10 @@ class SasModel(SasPreTrainedModel):
         with initialize_on_construction(self._init_weights):
             blocks = nn.ModuleList(block_class(self.config, layer) for layer in layers)
         for module in self.embed_tokens, *blocks.modules():
-            module._non_persistent_buffers_set.clear()  # from_pretrained would leave such a buffer uninitialized
+            _make_tensors_persistent(module)
             if not self.embed_tokens.weight.is_meta:
                 module._is_hf_initialized = True  # type: ignore[assignment]
+        self._tied_weights_keys = _find_tied_tensors(blocks, "blocks")
         return blocks
 
     def _apply_position_embeddings(
@@ -156,3 +160,20 @@ class SasModel(SasPreTrainedModel):
         head_width = config.hidden_size // config.num_attention_heads
         embedding = compute_rotary_embedding(positions, head_width, config.rotary_base, x.dtype)
         return x, context._replace(rotary_embedding=embedding)
+
+
+def _make_tensors_persistent(module: nn.Module) -> None:
+    """from_pretrained leaves non-persistent buffers and plain tensors uninitialized, and `to` skips the latter."""
+    module._non_persistent_buffers_set.clear()
+    for name, value in list(vars(module).items()):
+        if isinstance(value, Tensor) and not value.requires_grad:
+            delattr(module, name)
+            module.register_buffer(name, value.clone(memory_format=torch.contiguous_format))
+
+
+def _find_tied_tensors(module: nn.Module, prefix: str) -> dict[str, str]:
+    """Map each further name of a shared tensor to its first name, as the patterns that transformers expects."""
+    first_names: dict[int, str] = {}
+    tensors = module.state_dict(prefix=f"{prefix}.", keep_vars=True)
+    pairs = [(name, first_names.setdefault(id(tensor), name)) for name, tensor in tensors.items()]
+    return {f"{re.escape(name)}$": f"{re.escape(first)}$" for name, first in pairs if name != first}

@@ -6,25 +6,33 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 from transformers.utils import logging as transformers_logging
 
 from ..config.blocks import resolve_block
+from ..config.resolution import read_size_file
 from ..config.schema import MODEL_CONFIG_KEYS, Settings, get_config_values
+from ..corpus.dataset import Corpus
 from ..errors import UserError, make_unknown_name_error, summarize_error
 from ..model import LanguageModel, SasConfig, SasForCausalLM, SasForMaskedLM
 from ..model.blocks import Block
-from ..model.custom_blocks import loaded_blocks
-from ..runtime.custom_code import load_custom_block
+from ..runtime.custom_code import find_loaded_code, load_custom_block
+from ..storage.migrations import migrate_model_config
 from ..storage.model_sources import read_model_config, resolve_local_model
 from ..storage.schemas import JsonObject
+from .block_checks import check_configured_block, make_block_error
 
 
 def build_model(settings: Settings, vocab_size: int, special_ids: dict[str, int] | None = None) -> LanguageModel:
     """Initialize the weights from `settings.seed`."""
-    model, ids = settings.model, special_ids or {}
+    model = settings.model
+    ids = special_ids or {}
     if not model.code_hash and model.block not in Block.registry:
         raise make_unknown_name_error("model.block", model.block, Block.registry)
+    presets = {"block": settings.block, "size": settings.size, "recipe": settings.recipe}
+    if size_file := read_size_file({"size": settings.size_source}):
+        presets["base_size"] = str(size_file.base)
     config = SasConfig(
         **get_config_values(model) | {"vocab_size": vocab_size},
         **_get_custom_block_values(settings),
@@ -32,10 +40,15 @@ def build_model(settings: Settings, vocab_size: int, special_ids: dict[str, int]
         pooling=settings.glue.pooling,
         pad_token_id=ids.get("pad"),
         eos_token_id=ids.get("sep"),
-        presets={"block": settings.block, "size": settings.size, "recipe": settings.recipe},
+        presets=presets,
     )
     torch.manual_seed(settings.seed)
-    language_model = get_model_class(config)(config)
+    try:
+        language_model = get_model_class(config)(config)
+    except Exception as error:  # a custom block's code can raise anything
+        if config.block_code:
+            raise make_block_error(config, error) from error
+        raise
     for skip in "alpha_sa", "alpha_ff":
         if getattr(model, skip) is not None and not hasattr(language_model.encoder.blocks[0], skip):
             raise UserError(f"block={settings.block} has no skip connection for model.{skip}. Use block=pre_ln.")
@@ -51,8 +64,8 @@ def _get_custom_block_values(settings: Settings) -> JsonObject:
         config = SasConfig.from_pretrained(resolve_local_model(settings.init, "init").path)
         load_custom_block(config, settings.trust_remote_code)
         values["block_lineage"] = config.block_lineage
-    if settings.model.code_hash:
-        _, class_name, code = loaded_blocks[settings.model.code_hash]
+    if settings.model.code_hash and (loaded := find_loaded_code(settings.model.code_hash)):
+        class_name, code = loaded
         values |= {"block_class": class_name, "block_code": [list(file) for file in code.items()]}
     return values
 
@@ -61,6 +74,27 @@ def count_parameters(settings: Settings) -> int:
     """Build on the meta device, which allocates nothing and raises the same errors as `build_model`."""
     with torch.device("meta"):
         return int(build_model(settings, settings.model.vocab_size).num_parameters())
+
+
+def validate_model(settings: Settings, is_new_run: bool) -> None:
+    """Raise the errors of building the model and, unless the run has already started, those of its block's checks."""
+    with torch.device("meta"):
+        config = build_model(settings, settings.model.vocab_size).config
+    if settings.init:
+        _validate_init_model(settings)
+    if is_new_run:
+        check_configured_block(config)
+
+
+def create_initial_model(settings: Settings, corpus: Corpus) -> LanguageModel:
+    """Return the model from which a run starts."""
+    model = build_model(settings, corpus.vocab_size, corpus.special_ids)
+    if settings.init:
+        directory = _validate_init_model(settings)
+        if not has_same_vocabulary(directory, corpus):
+            raise UserError(f"{corpus.directory} and init={settings.init} differ in vocabulary. Pass the source text.")
+        model.load_state_dict(load_model(directory).state_dict())
+    return model
 
 
 def get_model_class(config: SasConfig) -> type[LanguageModel]:
@@ -88,10 +122,11 @@ def save_model(model: LanguageModel, tokenizer_directory: Path, target: Path) ->
     model.save_pretrained(target)
 
 
-def validate_init_model(settings: Settings) -> Path:
+def _validate_init_model(settings: Settings) -> Path:
     """Check that the settings keep the architecture and tokenizer of the `init` model, and return its directory."""
     directory = resolve_local_model(str(settings.init), "init").path
-    config, values = SasConfig.from_dict(read_model_config(directory)), get_config_values(settings.model)
+    config = SasConfig.from_dict(migrate_model_config(read_model_config(directory)))
+    values = get_config_values(settings.model)
     for name, key in MODEL_CONFIG_KEYS.items():
         if (value := values[key]) != (stored := getattr(config, key)):
             raise UserError(f"init={settings.init} has model.{name}={stored}, not {value}. Remove that override.")
@@ -105,6 +140,12 @@ def validate_init_model(settings: Settings) -> Path:
 def get_named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Return the live parameters and buffers. Unlike in `state_dict`, a tied weight appears once."""
     return {name: tensor.detach() for name, tensor in [*model.named_parameters(), *model.named_buffers()]}
+
+
+def has_same_vocabulary(tokenizer_directory: Path, corpus: Corpus) -> bool:
+    paths = (directory / "tokenizer.json" for directory in (tokenizer_directory, corpus.tokenizer_directory))
+    first, second = (Tokenizer.from_file(str(path)).get_vocab() for path in paths)
+    return bool(first == second)
 
 
 def copy_tokenizer(source: Path, target: Path, use_prompt_template: bool = False) -> None:

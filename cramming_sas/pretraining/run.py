@@ -2,11 +2,9 @@
 
 import dataclasses
 import uuid
-from pathlib import Path
 from typing import NamedTuple
 
 import yaml
-from tokenizers import Tokenizer
 
 from ..config.presets import read_settings_file
 from ..config.schema import Settings
@@ -31,7 +29,7 @@ from ..storage.model_sources import describe_origin, resolve_local_model
 from ..storage.result_schemas import ResultSummary
 from ..storage.run_directory import RunDirectory, get_run_path
 from ..storage.schemas import JsonObject, RunSummary
-from .models import copy_tokenizer
+from .models import copy_tokenizer, has_same_vocabulary
 
 
 def get_run_directory(settings: Settings) -> RunDirectory:
@@ -137,12 +135,6 @@ def initialize_run(
             copy_tokenizer(corpus.tokenizer_directory, temporary_directory, use_prompt_template=model.config.causal)
             model.config.to_json_file(temporary_directory / "config.json")
     adapt_tokenizer_to_clients(run.template_directory, corpus.sequence_length)
-
-
-def has_same_vocabulary(tokenizer_directory: Path, corpus: Corpus) -> bool:
-    paths = (directory / "tokenizer.json" for directory in (tokenizer_directory, corpus.tokenizer_directory))
-    first, second = (Tokenizer.from_file(str(path)).get_vocab() for path in paths)
-    return bool(first == second)
 
 
 def make_missing_corpus_error(run: RunDirectory, settings: Settings, choice: CorpusChoice, location: str) -> UserError:

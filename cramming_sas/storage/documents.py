@@ -47,7 +47,7 @@ class DocumentFormat[T: Mapping[str, Any]]:
         if stored["version"] > self.version:
             raise UserError(f"{path} has format version {stored['version']}. Upgrade cramming-sas to open it.")
         try:
-            document = self.migrate(stored)
+            document = migrations.migrate_code_hash(self.migrate(stored), path)
         except (KeyError, TypeError) as error:
             raise _make_corruption_error(path, f"missing or invalid field: {error}") from None
         if missing_keys := [key for key in self.required_keys if key not in document]:
@@ -89,7 +89,10 @@ def flatten_dict(nested: Mapping[str, Any], prefix: str = "") -> JsonObject:
 
 
 def check_settings_match(stored: Mapping[str, Any], requested: Mapping[str, Any], directory: Path) -> None:
-    old, new = flatten_dict(stored), flatten_dict(requested)
-    changes = [f"\n  {key}: stored {old[key]}, requested {new.get(key)}" for key in old if old[key] != new.get(key)]
+    old = flatten_dict(stored)
+    new = flatten_dict(requested)
+    # A document lacks the settings that were added after it, but has every option that its block was given.
+    keys = [key for key in old | new if (key in old or ".block_options." in key) and old.get(key) != new.get(key)]
+    changes = [f"\n  {key}: stored {old.get(key)}, requested {new.get(key)}" for key in keys]
     if changes:
         raise UserError(f"{directory} was created with other settings:{''.join(changes)}\nChoose another out=.")

@@ -60,7 +60,7 @@ def make_layer(width):
 def block_file(tmp_path, monkeypatch):
     monkeypatch.setenv("BLOCK_RUNS", "")
     (tmp_path / "my_layers.py").write_text(LAYERS_FILE)
-    (tmp_path / "my_block.py").write_text(f"# {uuid.uuid4()}{BLOCK_FILE}")  # new code for each test
+    (tmp_path / "my_block.py").write_text(f"ID = {uuid.uuid4().int}{BLOCK_FILE}")  # new code for each test
     return tmp_path / "my_block.py"
 
 
@@ -220,14 +220,14 @@ def mix_positions(x, context):
         (lambda block, x, context: PreLn.forward(block, x + x.detach(), context), "Gradients"),
         (lambda block, x, context: PreLn.forward(block, x, context._replace(causal=False)), "Causality"),
         (lambda block, x, context: PreLn.forward(block, x, context._replace(update_kv_cache=None)), "Cache"),
-        (lambda block, x, context: PreLn.forward(block, x * block.scale, context), "Reloading"),
+        (lambda block, x, context: PreLn.forward(block, x * block.scales[0], context), "Reloading"),
     ],
 )
 def test_checks_name_the_broken_invariant(forward, invariant):
     class Broken(PreLn, name="broken"):
         def __init__(self, config, layer):
             super().__init__(config, layer)
-            self.scale = torch.rand(config.hidden_size)
+            self.scales = [torch.rand(config.hidden_size, device="cpu")]
 
     Broken.forward = forward
     with pytest.raises(AssertionError, match=rf"Broken fails with .*\. {invariant}:"):
