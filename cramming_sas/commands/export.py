@@ -1,20 +1,19 @@
 """The `export` command: write a run or a checkpoint as a model directory with a model card, and upload it."""
 
 import logging
+import tempfile
 from pathlib import Path
-from typing import cast
 
 from huggingface_hub import HfApi
 
 from ..config.schema import Settings
 from ..config.validation import validate_settings
-from ..errors import UserError, summarize_error
-from ..pretraining.models import save_model
-from ..pretraining.snapshot import load_snapshot
+from ..errors import UserError
+from ..pretraining.models import load_model, save_model
 from ..report.model_card import render_model_card
 from ..storage.files import write_atomically
-from ..storage.model_sources import count_all_tokens
-from ..storage.result_schemas import ResultSummary
+from ..storage.hub import describe_hub_error
+from ..storage.model_sources import ModelSource, convert_checkpoint, count_all_tokens, resolve_model
 
 logger = logging.getLogger(__name__)
 
@@ -26,19 +25,30 @@ def export(settings: Settings) -> Path:
     validate_settings(settings)
     if not settings.checkpoint or not settings.out:
         raise UserError("export requires checkpoint=RUN_DIRECTORY and out=NEW_DIRECTORY.")
-    snapshot = load_snapshot(settings.checkpoint, settings.trust_remote_code)
-    snapshot.model.config.trained_tokens = count_all_tokens(cast(ResultSummary, snapshot.summary))
-    directory = Path(settings.out).expanduser().resolve()
-    card = render_model_card(snapshot.run, snapshot.summary, snapshot.progress).encode()
+    source = resolve_model(settings.checkpoint)
+    with tempfile.TemporaryDirectory() as scratch_directory:
+        if source.pending_checkpoint:
+            source = convert_checkpoint(source.pending_checkpoint, Path(scratch_directory, "model"))
+        directory = _export_pretrained_model(source, settings)
+    if settings.push:
+        _push_to_hub(directory, settings.push, settings.private)
+    return directory
+
+
+def _export_pretrained_model(source: ModelSource, settings: Settings) -> Path:
+    if source.run is None or source.summary is None:
+        raise UserError(f"checkpoint={settings.checkpoint} is neither a run nor one of its checkpoints/step-N.")
+    model = load_model(source.path, settings.trust_remote_code)
+    model.config.trained_tokens = count_all_tokens(source.summary)
+    directory = Path(str(settings.out)).expanduser().resolve()
+    card = render_model_card(source.run, source.summary).encode()
     # The card contains the run id and the step, so an identical card means this export exists: retry only the upload.
     if not ((directory / MODEL_CARD_FILE).is_file() and (directory / MODEL_CARD_FILE).read_bytes() == card):
         if directory.is_file() or any(directory.glob("*")):
             raise UserError(f"{directory} is not empty, and nothing is overwritten. Choose another out=.")
         with write_atomically(directory) as temporary_directory:
-            save_model(snapshot.model, snapshot.tokenizer_directory, temporary_directory)
+            save_model(model, source.path, temporary_directory)
             (temporary_directory / MODEL_CARD_FILE).write_bytes(card)
-    if settings.push:
-        _push_to_hub(directory, settings.push, settings.private)
     return directory
 
 
@@ -52,8 +62,8 @@ def _push_to_hub(directory: Path, name: str, private: bool) -> None:
     except UserError:
         raise
     except Exception as error:  # the Hub's client raises unrelated types for offline, forbidden and invalid names
+        cause = describe_hub_error(error, "Check the name, and run `hf auth login` or set HF_TOKEN, with write access.")
         raise UserError(
-            f"The model is in {directory}, but push={name} failed: {summarize_error(error)}\n"
-            "Check the name and `hf auth login`, then run this again."
+            f"The model is in {directory}, but push={name} failed: {cause}\nRun this again to retry."
         ) from error
     logger.info("Pushed to %s", repo_id)

@@ -5,18 +5,18 @@ import yaml
 
 from ..config.units import format_count, format_duration
 from ..storage.documents import flatten_dict
+from ..storage.result_schemas import ResultSummary
 from ..storage.run_directory import RunDirectory
-from ..storage.schemas import RunSummary
 from .aggregation import aggregate_results
 from .results import read_run
 from .tables import escape_markdown, format_markdown
 
 
-def render_model_card(run: RunDirectory, summary: RunSummary, checkpoint_progress: float | None) -> str:
-    """`checkpoint_progress` is None for a run's final weights."""
-    causal, status = summary["settings"]["model"]["causal"], str(summary["status"])
-    if checkpoint_progress is not None:
-        status = f"checkpoint at {checkpoint_progress:.0%} of the budget; the run is {status}"
+def render_model_card(run: RunDirectory, summary: ResultSummary) -> str:
+    causal = summary["settings"]["model"]["causal"]
+    status = "checkpoint" if "checkpoint_step" in summary else "finished"
+    if "checkpoint_progress" in summary:
+        status += f" at {summary['checkpoint_progress']:.0%} of the budget"
     hub_source = summary["source"] if summary["source_is_on_hub"] else None
     metadata = {
         "library_name": "transformers",
@@ -36,8 +36,6 @@ def render_model_card(run: RunDirectory, summary: RunSummary, checkpoint_progres
         status=status,
         hub_source=hub_source,
         metadata=yaml.safe_dump(metadata | ({"datasets": [hub_source]} if hub_source else {})),
-        glue_table=status == "finished"
-        and run.list_task_result_paths()
-        and format_markdown(aggregate_results([read_run(run)])),
+        glue_table=run.list_task_result_paths() and format_markdown(aggregate_results([read_run(run)])),
         settings=flatten_dict(summary["settings"]),
     )

@@ -15,7 +15,8 @@ from .schemas import JsonObject
 
 MODEL_TYPES = "cramming_sas", "cramming_sas_custom_block"
 WEIGHTS_FILE = "model.safetensors"
-SNAPSHOTS_DIRECTORY, SNAPSHOT_SUMMARY_FILE = "snapshots", "snapshot.json"
+SNAPSHOTS_DIRECTORY = "snapshots"
+SNAPSHOT_SUMMARY_FILE = "snapshot.json"
 
 
 class ModelSource(NamedTuple):
@@ -59,7 +60,7 @@ def describe_missing_summary(run: RunDirectory) -> str:
 
 
 def resolve_model(checkpoint: str | None) -> ModelSource:
-    """Resolve the model to fine-tune, which may also be a training checkpoint, an unfinished run or on the Hub."""
+    """Resolve `checkpoint=`, which may also be a training checkpoint, an unfinished run or on the Hub."""
     if not checkpoint:
         raise UserError("This command requires checkpoint=: a run directory, a model directory or a Hub model.")
     if is_hub_name(checkpoint):
@@ -82,7 +83,8 @@ def resolve_model(checkpoint: str | None) -> ModelSource:
 
 def get_latest_checkpoint(run: RunDirectory) -> Path:
     """A diverged run has no default checkpoint, because its latest may be damaged by the divergence."""
-    status, paths = run.read_summary()["status"], list(map(run.get_checkpoint_directory, run.list_checkpoint_steps()))
+    status = run.read_summary()["status"]
+    paths = list(map(run.get_checkpoint_directory, run.list_checkpoint_steps()))
     if status == "diverged" or not paths:
         names = ", ".join(path.name for path in paths) or "none yet"
         raise UserError(f"The run in {run.path} is {status}. Pass one of {run.checkpoints_directory}: {names}.")
@@ -90,31 +92,39 @@ def get_latest_checkpoint(run: RunDirectory) -> Path:
 
 
 def save_snapshot(source: ModelSource) -> ModelSource:
-    """Copy a pending checkpoint's weights to a model directory, since training deletes old checkpoints."""
-    if (checkpoint := source.pending_checkpoint) is None:
+    """Copy a pending checkpoint's weights to a model directory in the run, since training deletes old checkpoints."""
+    if source.pending_checkpoint is None:
         return source
     with lock_directory(source.path.parent, blocking=True):
         if not source.path.exists():
-            with write_atomically(source.path) as directory:
-                shutil.copytree(source.config_directory, directory)
-                _copy_checkpoint(checkpoint, directory)
+            convert_checkpoint(source.pending_checkpoint, source.path)
     return resolve_local_model(str(source.path), "checkpoint")
 
 
-def _copy_checkpoint(checkpoint: Path, target: Path) -> None:
+def convert_checkpoint(checkpoint: Path, target: Path) -> ModelSource:
+    """Write a training checkpoint as a model directory, with the run's summary as of its step."""
     checksums = CHECKPOINT_MANIFEST.read(checkpoint / CHECKPOINT_MANIFEST_FILE)["sha256"]
     for name in WEIGHTS_FILE, "state.json":
         if (actual := compute_sha256(checkpoint / name)) != checksums[name]:
-            raise UserError(f"{describe_checksum_mismatch(checkpoint / name, checksums[name], actual)} Pass another.")
-    shutil.copyfile(checkpoint / WEIGHTS_FILE, target / WEIGHTS_FILE)
+            cause = describe_checksum_mismatch(checkpoint / name, checksums[name], actual)
+            raise UserError(f"The checkpoint {checkpoint} is corrupt. {cause} Pass another.")
+    run = RunDirectory(checkpoint.parents[1])
     state = json.loads((checkpoint / "state.json").read_bytes())
-    summary: JsonObject = dict(RunDirectory(checkpoint.parents[1]).read_summary())
+    summary: JsonObject = dict(run.read_summary())
     if summary["status"] != "finished" or summary["steps"] != state["step"]:
         passes_per_token = summary.get("passes_over_data", 0) / max(summary["tokens"], 1)
         summary |= {key: state[key] for key in ("tokens", "seconds", "val_loss", "rollbacks")}
-        summary |= {"status": "unfinished", "steps": state["step"], "checkpoint_step": state["step"]}
-        summary["passes_over_data"] = passes_per_token * state["tokens"]
-    RUN_SUMMARY.write(target / SNAPSHOT_SUMMARY_FILE, cast(ResultSummary, summary))
+        summary |= {
+            "status": "unfinished",
+            "steps": state["step"],
+            "passes_over_data": passes_per_token * state["tokens"],
+        }
+        summary |= {"checkpoint_step": state["step"], "checkpoint_progress": state["progress"]}
+    with write_atomically(target) as directory:
+        shutil.copytree(run.template_directory, directory)
+        shutil.copyfile(checkpoint / WEIGHTS_FILE, directory / WEIGHTS_FILE)
+        RUN_SUMMARY.write(directory / SNAPSHOT_SUMMARY_FILE, cast(ResultSummary, summary))
+    return resolve_local_model(str(target), "checkpoint")
 
 
 def describe_origin(init: str | None) -> RunOrigin | None:

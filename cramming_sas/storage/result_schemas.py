@@ -15,6 +15,7 @@ class ResultSummary(RunSummary, total=False):
 
     origin: RunOrigin | None  # the model in `init`
     checkpoint_step: int  # present if the model is a checkpoint from before the end of the run
+    checkpoint_progress: float  # the fraction of the budget at that checkpoint
 
 
 class FinetuningManifest(TypedDict):

@@ -1,12 +1,12 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModel
 
 from cramming_sas import UserError, load_settings, pretrain
 from cramming_sas.model import SasModel, SasP, check_block
 from cramming_sas.model.context import AttentionContext
 from cramming_sas.pretraining.models import build_model
-from cramming_sas.pretraining.snapshot import load_snapshot
 from tests.helpers import make_small_config, perturb_weights, read_metrics, read_weights
 
 X = torch.randn(2, 7, 16, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -70,10 +70,9 @@ def test_first_value_matrix_can_be_removed():
 def test_fixed_matrix_is_not_trained_and_gains_are_logged(small_run_arguments, tmp_path):
     ablation = "block=v_skipinit", "model.values=near_orthogonal", "model.matrix_beta=0.2"
     pretrain(load_settings(*small_run_arguments, *ablation, f"out={tmp_path}"))
-    first, name = load_snapshot(str(tmp_path / "checkpoints" / "step-00000000")), "encoder.blocks.1.attention.values"
-    assert torch.equal(
-        first.model.state_dict()[f"{name}.initial.weight"], read_weights(tmp_path)[f"{name}.initial.weight"]
-    )
+    first = load_file(tmp_path / "checkpoints/step-00000000/model.safetensors")
+    name = "encoder.blocks.1.attention.values"
+    assert torch.equal(first[f"{name}.initial.weight"], read_weights(tmp_path)[f"{name}.initial.weight"])
     start, end = read_metrics(tmp_path)[0]["gains"], read_metrics(tmp_path)[-1]["gains"]
     assert start["values.beta"] == pytest.approx([0.2, 0.2], abs=1e-3) and start != end
     assert end["values.beta"][1] == pytest.approx(read_weights(tmp_path)[f"{name}.beta.weight"].item(), abs=1e-5)

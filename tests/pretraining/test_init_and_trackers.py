@@ -2,9 +2,9 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from cramming_sas import UserError, load_settings, pretrain, table
-from cramming_sas.pretraining.snapshot import load_snapshot
 from tests.helpers import read_metrics, read_weights, write_jsonl
 
 
@@ -17,8 +17,8 @@ def init_arguments(finished_run, texts, tmp_path):
 
 def test_pretraining_starts_from_a_model_with_its_shape_and_vocabulary(init_arguments, finished_run, tmp_path):
     summary = pretrain(load_settings(*init_arguments))
-    first = load_snapshot(str(tmp_path / "run/checkpoints/step-00000000")).model
-    torch.testing.assert_close(dict(first.named_parameters()), read_weights(finished_run), atol=0, rtol=0)
+    first = load_file(tmp_path / "run/checkpoints/step-00000000/model.safetensors")
+    torch.testing.assert_close(first, read_weights(finished_run), atol=0, rtol=0)
     assert (summary["size"], summary["recipe"]) == ("tiny", "fast")
     assert (tmp_path / "run/model/tokenizer.json").read_text() == (finished_run / "model/tokenizer.json").read_text()
     assert "continued from another model" in table(tmp_path / "run")
