@@ -7,7 +7,6 @@ import math
 import statistics
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from ..config.loading import parse_overrides, resolve_settings
@@ -16,13 +15,12 @@ from ..config.schema import Settings
 from ..config.units import SECONDS_PER_UNIT, format_count
 from ..console import format_text_table
 from ..errors import UserError
-from ..kernels.selection import describe_backend
 from ..pretraining.models import build_model
+from ..pretraining.objectives import get_objective_class
 from ..pretraining.train_module import TrainModule, find_backend_limitation
-from ..runtime.compilation import Compiler
 from ..runtime.device import DTYPES
 from ..runtime.profiling import MatmulBenchmark, count_flops, measure_peak_allocation, time_interleaved
-from ..runtime.setup import Runtime, build_runtime
+from ..runtime.setup import EAGER_MODE, ExecutionMode, Runtime, build_runtime
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +61,7 @@ class BenchResult:
             speed = [f"{b.relative_to_pre_ln:.2f}", format_count(b.tokens_per_day)]
             table.append([b.block, f"{b.tokens_per_second:,.0f}", *usage, *speed])
         rate = statistics.median(b.matmul_flops_per_second for b in self.blocks) / 1e12
-        mode = f"{self.precision}, {describe_backend(self.backend, self.compiled)}"
+        mode = f"{self.precision}, {ExecutionMode(self.backend, self.compiled)}"
         return f"size={self.size} on {self.device}, {mode}; matmul rate {rate:.2f} TFLOP/s\n{format_text_table(table)}"
 
 
@@ -75,13 +73,10 @@ class StepBenchmark:
         self.module = module = TrainModule(build_model(settings, settings.model.vocab_size), 0, settings, runtime)
         module.warm_up()
         count = min(TIMED_MICRO_BATCHES, math.ceil(settings.train.batch_size / module.micro_batch_size))
-        shape = count, module.micro_batch_size, settings.data.row_length
-        self.micro_batches = np.random.default_rng(0).integers(settings.model.vocab_size, size=shape)
+        self.sequences = module.draw_random_sequences(count * module.micro_batch_size)
 
     def accumulate_gradients(self) -> None:
-        count, size, _ = self.micro_batches.shape
-        for index, sequences in enumerate(self.micro_batches):
-            self.module.accumulate_gradients(sequences, index * size, count * size)
+        self.module.accumulate_batch(self.sequences)
 
     def step_optimizers(self) -> None:
         self.module.reduce_gradients()
@@ -89,31 +84,31 @@ class StepBenchmark:
 
     def compute_tokens_per_second(self, accumulation_seconds: float, optimizer_seconds: float) -> float:
         """Amortize one optimizer step over a full batch, which may take too long to time directly."""
-        batch_tokens = self.module.settings.train.batch_size * self.micro_batches.shape[-1]
-        return 1 / (accumulation_seconds / self.micro_batches.size + optimizer_seconds / batch_tokens)
+        batch_tokens = self.module.settings.train.batch_size * self.sequences.shape[1]
+        return 1 / (accumulation_seconds / self.sequences.size + optimizer_seconds / batch_tokens)
 
     def measure_peak_memory(self) -> int:
         """Return the bytes of the weights, gradients and optimizer state, plus the peak of one micro-batch."""
-        module, sequences = self.module, self.micro_batches[0]
-        uses_graphs, module.graphs.is_enabled = module.graphs.is_enabled, False  # a replay allocates nothing
-        peak = measure_peak_allocation(lambda: module.accumulate_gradients(sequences, 0, len(sequences)), module.device)
-        module.graphs.is_enabled = uses_graphs
+        module = self.module
+        sequences = self.sequences[: module.micro_batch_size]
+        module.graphs.is_enabled = False  # a replay allocates nothing
+        peak = measure_peak_allocation(lambda: module.accumulate_batch(sequences), module.device)
+        module.graphs.is_enabled = module.mode.use_cuda_graphs
         module.zero_grad()
-        parameters = list(module.trained_modules.parameters())
+        parameters = list(module.objective.modules.parameters())
         persistent = [*parameters, *parameters, *module.state_dict()["optimizer"].values()]
         cast_bytes = sum(map(torch.numel, parameters)) * DTYPES[module.device.precision].itemsize
-        return sum(tensor.nbytes for tensor in persistent) + peak + cast_bytes * (module.backend.name == "triton")
+        return sum(tensor.nbytes for tensor in persistent) + peak + cast_bytes * (module.mode.backend == "triton")
 
 
 def count_flops_per_token(module: TrainModule) -> float:
     """Count the matmuls that the torch backend executes, so skipped positions contribute nothing."""
-    device, length = module.device.torch_device, module.settings.data.row_length
-    objective = module.build_objective("torch", module.runtime._replace(compiler=Compiler("false", device)))
-    sequences, scale = np.zeros((1, length), np.int64), torch.ones((), device=device)
-    arguments = objective.compute_loss, sequences, 0, module.masking, 1, scale
-    flops = count_flops(lambda: objective.backend.run_micro_batch(*arguments))
+    settings = module.settings
+    objective = get_objective_class(settings)(module.model, settings, "torch", module.runtime.with_mode(EAGER_MODE))
+    micro_batch = module.build_micro_batch(module.draw_random_sequences(1), 0, module.masking)
+    flops = count_flops(lambda: objective.compute_losses(micro_batch).total.sum().backward())
     module.zero_grad()
-    return flops / length
+    return flops / settings.data.row_length
 
 
 def bench(*arguments: str) -> BenchResult:
@@ -132,7 +127,7 @@ def bench(*arguments: str) -> BenchResult:
             break
     matmuls = MatmulBenchmark(runtime.device)
     baseline = StepBenchmark(resolve_settings(overrides | {"block": BASELINE_BLOCK}), runtime)
-    backend = overrides["backend"] = baseline.module.backend.name
+    backend = overrides["backend"] = baseline.module.mode.backend
 
     def measure_block(block: str) -> BlockSpeed:
         settings = resolve_settings(overrides | {"block": block})

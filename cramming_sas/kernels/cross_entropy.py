@@ -1,4 +1,6 @@
-"""The tied output projection and its cross-entropy. The logits are overwritten with their gradient."""
+"""The tied output projection and its cross-entropy. The backward pass overwrites the logits with their gradient."""
+
+from typing import Any
 
 import torch
 import triton
@@ -9,24 +11,25 @@ from .weights import accumulate_weight_gradient
 
 # cuBLAS is several times slower on rows that are not aligned.
 VOCABULARY_ALIGNMENT = 64
-TILE_COLUMNS, WARP_COUNT = 8192, 16
+TILE_COLUMNS = 4096
+WARP_COUNT = 8
 
 
 @triton.jit
-def cross_entropy_kernel(
+def cross_entropy_forward_kernel(
     logits: tl.tensor,
     targets: tl.tensor,
+    log_sums: tl.tensor,
     losses: tl.tensor,
-    gradient_scale: tl.tensor,
     VOCABULARY: tl.constexpr,
     STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """One program per row."""
     row = tl.program_id(0)
     logits += row.to(tl.int64) * STRIDE
-    target = tl.load(targets + row).to(tl.int32)
-    target_logit = tl.load(logits + target).to(tl.float32)
-    maximum, total = float("-inf"), 0.0
+    maximum = float("-inf")
+    total = 0.0
     for start in range(0, VOCABULARY, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
         scores = tl.load(logits + columns, columns < STRIDE, 0.0).to(tl.float32)
@@ -35,17 +38,32 @@ def cross_entropy_kernel(
         total = total * tl.exp(maximum - new_maximum) + tl.sum(tl.exp(scores - new_maximum))
         maximum = new_maximum
     log_sum = maximum + tl.log(total)
-    tl.store(losses + row, log_sum - target_logit)
-    tl.debug_barrier()  # every thread has read `target_logit` before one overwrites it
-    scale = tl.load(gradient_scale)
-    for start in range(0, VOCABULARY, COLUMNS):
-        columns = start + tl.arange(0, COLUMNS)
-        probabilities = tl.exp(tl.load(logits + columns, columns < STRIDE, 0.0).to(tl.float32) - log_sum)
-        grad = tl.where(columns == target, probabilities - 1, probabilities) * scale
-        tl.store(logits + columns, tl.where(columns < VOCABULARY, grad, 0.0), columns < STRIDE)
+    tl.store(log_sums + row, log_sum)
+    tl.store(losses + row, log_sum - tl.load(logits + tl.load(targets + row)).to(tl.float32))
+
+
+@triton.jit
+def cross_entropy_backward_kernel(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    log_sums: tl.tensor,
+    loss_grads: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    STRIDE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """One program per tile of a row. Scaling the gradient before it is rounded keeps fp16 from underflowing."""
+    row = tl.program_id(0) // tl.cdiv(STRIDE, COLUMNS)
+    columns = tl.program_id(0) % tl.cdiv(STRIDE, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
+    logits += row.to(tl.int64) * STRIDE
+    probabilities = tl.exp(tl.load(logits + columns, columns < STRIDE, 0.0).to(tl.float32) - tl.load(log_sums + row))
+    grad = tl.where(columns == tl.load(targets + row).to(tl.int32), probabilities - 1, probabilities)
+    tl.store(logits + columns, tl.where(columns < VOCABULARY, grad * tl.load(loss_grads + row), 0.0), columns < STRIDE)
 
 
 class FusedCrossEntropy:
+    """Reads `weight` in `load_weights`, and accumulates into its `grad`."""
+
     def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
         self.weight = weight
         padded_size = triton.cdiv(len(weight), VOCABULARY_ALIGNMENT) * VOCABULARY_ALIGNMENT
@@ -55,21 +73,31 @@ class FusedCrossEntropy:
     def load_weights(self) -> None:
         self.operand[: len(self.weight)].copy_(self.weight)
 
-    def compute_losses(self, hidden: Tensor, targets: Tensor, gradient_scale: Tensor | None = None) -> Tensor:
-        """The loss at each position. With `gradient_scale`, also backpropagate their sum times that scalar.
+    def __call__(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each row's loss, and the logits, which are valid until the backward pass."""
+        logits = hidden.detach() @ self.operand.T
+        return _CrossEntropy.apply(hidden, logits, targets, self), logits[:, : len(self.weight)]
 
-        The scale is applied before the gradient is rounded, which keeps fp16 from underflowing.
-        """
-        inputs, vocab_size = hidden.detach(), len(self.weight)
-        logits, losses = inputs @ self.operand.T, self.weight.new_empty(len(hidden))
-        scale = losses.new_ones(()) if gradient_scale is None else gradient_scale
-        cross_entropy_kernel[(len(logits),)](
-            logits, targets, losses, scale, vocab_size, logits.stride(0), TILE_COLUMNS, num_warps=WARP_COUNT
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, logits: Tensor, targets: Tensor, head: FusedCrossEntropy) -> Tensor:
+        log_sums = head.weight.new_empty(len(logits))
+        losses = torch.empty_like(log_sums)
+        cross_entropy_forward_kernel[(len(logits),)](
+            logits, targets, log_sums, losses, len(head.weight), logits.stride(0), TILE_COLUMNS, num_warps=WARP_COUNT
         )
-        if gradient_scale is not None:
-            assert self.weight.grad is not None
-            accumulate_weight_gradient(self.weight.grad, logits[:, :vocab_size], inputs)
-            hidden_grad = logits @ self.operand
-            del logits
-            hidden.backward(hidden_grad)
+        ctx.head = head
+        ctx.save_for_backward(hidden, logits, targets, log_sums)
         return losses
+
+    @staticmethod
+    def backward(ctx: Any, loss_grads: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, logits, targets, log_sums = ctx.saved_tensors
+        weight = ctx.head.weight
+        row_count, stride = logits.shape
+        cross_entropy_backward_kernel[(row_count * triton.cdiv(stride, TILE_COLUMNS),)](
+            logits, targets, log_sums, loss_grads.contiguous(), len(weight), stride, TILE_COLUMNS, num_warps=WARP_COUNT
+        )
+        accumulate_weight_gradient(weight.grad, logits[:, : len(weight)], hidden)
+        return logits @ ctx.head.operand, None, None, None

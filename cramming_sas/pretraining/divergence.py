@@ -53,6 +53,10 @@ class DivergenceDetector:
     def is_spike_persistent(self) -> bool:
         return self.spike_steps >= MAX_CONSECUTIVE_SPIKE_STEPS
 
+    @property
+    def is_persistently_non_finite(self) -> bool:
+        return self.non_finite_steps >= MAX_CONSECUTIVE_SPIKE_STEPS
+
     def check_divergence(
         self, val_loss: float, uniform_loss: float, unigram_loss: float, step: int, is_final: bool
     ) -> str | None:
@@ -64,7 +68,7 @@ class DivergenceDetector:
         best_val_loss = uniform_loss if self.best_val_loss is None else self.best_val_loss
         if not math.isfinite(val_loss):
             return "the validation loss is not finite"
-        if self.non_finite_steps >= MAX_CONSECUTIVE_SPIKE_STEPS:
+        if self.is_persistently_non_finite:
             return f"the loss or its gradient was not finite for {self.non_finite_steps} consecutive steps"
         if is_final and self.best_loss is None:
             return "no step had a finite loss and gradient"

@@ -21,7 +21,8 @@ class GradientBuffer:
     def __init__(self, parameters: Iterable[nn.Parameter], adjacent_groups: Sequence[Sequence[Tensor]]) -> None:
         total_count = len(StepTotals._fields)
         self._buffer = allocate_gradients(parameters, adjacent_groups, extra_size=total_count)
-        self.gradients, self._totals = self._buffer[:-total_count], self._buffer[-total_count:]
+        self.gradients = self._buffer[:-total_count]
+        self._totals = self._buffer[-total_count:]
 
     def add_loss(self, loss: Tensor, sequence_count: int) -> None:
         self._totals[0] += loss.detach()

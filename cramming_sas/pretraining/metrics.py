@@ -42,11 +42,9 @@ class MetricsLogger:
         for tracker in self.trackers:
             tracker.log({k: v for k, v in metrics.items() if k not in ("step", "gains")}, step=metrics["step"])
 
-    def flush_metrics(self) -> int:
-        """Sync metrics.jsonl to disk, and return its size in bytes."""
+    def flush_metrics(self) -> None:
         with self.run.metrics_path.open("ab") as file:
             os.fsync(file.fileno())
-            return file.tell()
 
     def truncate_metrics(self, last_step: int) -> None:
         """Drop the steps after a checkpoint, which a resumed run repeats, and any damaged lines."""

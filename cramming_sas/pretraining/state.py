@@ -12,9 +12,9 @@ _STORED_FIELDS = {
     **{key: key for key in ("validated_at_progress", "skipped_steps", "rollbacks", "save_seconds", "devices")},
     "healthy_step": "rollback_step",
     "calm_step": "stable_step",
-    "log_bytes": "metrics_bytes",
     "most_ranks": "max_world_size",
     "scaler": "grad_scaler",
+    "kernel_error": "kernel_error",
 }
 
 
@@ -32,11 +32,11 @@ class TrainerState:
     rollbacks: int = 0
     rollback_step: int = 0  # the checkpoint that a rollback restores
     stable_step: int = 0  # the latest checkpoint with a stable loss; the next such one makes it rollback_step
-    metrics_bytes: int = 0  # the size of metrics.jsonl
     save_seconds: float = 0.0
     devices: list[str] = field(default_factory=list)
     max_world_size: int = 1
     grad_scaler: JsonObject = field(default_factory=dict)
+    kernel_error: str | None = None  # why the run has left backend=triton for good
     divergence_detector: DivergenceDetector = field(default_factory=DivergenceDetector)
 
     def state_dict(self) -> JsonObject:
@@ -46,4 +46,5 @@ class TrainerState:
     @classmethod
     def from_state_dict(cls, stored: JsonObject) -> Self:
         detector = DivergenceDetector.from_state_dict(stored["watchdog"])
-        return cls(**{name: stored[key] for key, name in _STORED_FIELDS.items()}, divergence_detector=detector)
+        values = {name: stored[key] for key, name in _STORED_FIELDS.items() if key in stored}
+        return cls(**values, divergence_detector=detector)

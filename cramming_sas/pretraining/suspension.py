@@ -13,7 +13,7 @@ class SuspensionMonitor:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._suspended_seconds, self._last_beat = 0.0, (time.monotonic(), time.process_time())
-        threading.Thread(target=self._beat_forever, name="heartbeat", daemon=True).start()
+        threading.Thread(target=self._run_heartbeat, name="heartbeat", daemon=True).start()
 
     def get_suspended_seconds(self) -> float:
         """This is a beat too, so a caller that wakes before the thread does sees the suspension."""
@@ -24,7 +24,7 @@ class SuspensionMonitor:
                 self._suspended_seconds += idle_seconds
             return self._suspended_seconds
 
-    def _beat_forever(self) -> None:
+    def _run_heartbeat(self) -> None:
         while True:
             time.sleep(HEARTBEAT_SECONDS)
             self.get_suspended_seconds()

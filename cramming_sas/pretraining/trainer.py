@@ -11,12 +11,12 @@ from contextlib import nullcontext
 import numpy as np
 
 from ..config.units import format_count, format_duration, parse_amount
-from ..console import show_progress
+from ..console import ProgressCallback, show_progress
 from ..corpus.dataset import Corpus
 from ..corpus.sampler import BatchIndices, CurriculumSampler
 from ..corpus.unigram import compute_unigram_loss
 from ..corpus.verification import ShardVerifier
-from ..errors import Diverged, Interrupted
+from ..errors import Diverged, Interrupted, UserError
 from ..runtime.signals import defer_stop_signals
 from ..storage.files import remove_atomically, write_atomically
 from ..storage.schemas import RunStatus, RunSummary, StepMetrics
@@ -38,6 +38,10 @@ MIN_TRAINING_TO_VALIDATION_RATIO = 16
 VERIFICATION_TIMEOUT_SECONDS = 1.0
 
 
+class KernelMismatch(Exception):
+    """The kernels no longer compute what the modules do, as when their float16 hidden states overflow."""
+
+
 class Trainer:
     def __init__(
         self, train_module: TrainModule, corpus: Corpus, metrics_logger: MetricsLogger, timings: SecondsPerSequence
@@ -53,7 +57,7 @@ class Trainer:
         self.checkpoint_interval = parse_amount(self.settings.save_every, "save_every")
         self.checkpoints = CheckpointManager(self.run)
         self.state = TrainerState(self.sampler.get_initial_cursors())
-        self.backends = {train_module.backend.name}
+        self.backends = set[str]()
         self._last_checkpoint = 0.0, 0  # seconds and tokens
         self._recent_steps: deque[tuple[float, int]] = deque(maxlen=20)
 
@@ -62,29 +66,56 @@ class Trainer:
         with defer_stop_signals() as stop_event, verification, show_progress("pretrain") as report_progress:
             self.verify_corpus(VERIFICATION_TIMEOUT_SECONDS)
             self.resume()
-            state = self.state
             if not self.budget.limit:  # budget=0tok exports the initial weights
-                state.val_loss = self.train_module.compute_validation_loss(self.validation_sequences)
-                state.progress = 1.0
-            while state.progress < 1:
-                metrics = self.train_step(stop_event.is_set)
-                self.verify_corpus(None if state.progress >= 1 else 0)
-                if metrics is None:
-                    saved = f"Step {state.step} is saved" if self.save_checkpoint() else "The last checkpoint is kept"
-                    raise Interrupted(f"{saved} in {self.run.path}.")
-                divergence_cause = self.validate(metrics) if self.is_validation_due() else None
-                if self.distributed.is_main_process:
-                    self.metrics_logger.log_metrics(metrics)
-                report_progress(state.progress, self.format_progress(metrics))
-                if divergence_cause:
-                    self.roll_back(divergence_cause)
-                elif self.is_checkpoint_due():
-                    self.save_checkpoint()
+                self.state.val_loss = self.train_module.compute_validation_loss(self.validation_sequences)
+                self.state.progress = 1.0
+            while self.state.progress < 1:
+                try:
+                    self.advance_run(stop_event.is_set, report_progress)
+                except KernelMismatch as mismatch:
+                    self.leave_kernels(str(mismatch))
             self.distributed.run_on_main_process(self.export_model)
             summary = self.write_summary("finished")
             if any(self.distributed.all_gather_object(stop_event.is_set())):  # `compare` must not start its next stage
                 raise Interrupted(f"Pretraining is complete in {self.run.path}.")
             return summary
+
+    def advance_run(self, should_stop: Callable[[], bool], report_progress: ProgressCallback) -> None:
+        """Take one step, then any validation, rollback or checkpoint that is due."""
+        state = self.state
+        metrics = self.train_step(should_stop)
+        self.verify_corpus(None if state.progress >= 1 else 0)
+        if metrics is None:
+            self.check_kernels()
+            saved = f"Step {state.step} is saved" if self.save_checkpoint() else "The last checkpoint is kept"
+            raise Interrupted(f"{saved} in {self.run.path}.")
+        divergence_cause = self.validate(metrics) if self.is_validation_due() else None
+        if self.distributed.is_main_process:
+            self.metrics_logger.log_metrics(metrics)
+        report_progress(state.progress, self.format_progress(metrics))
+        if divergence_cause:
+            self.roll_back(divergence_cause)
+        elif self.is_checkpoint_due():
+            self.check_kernels()
+            self.save_checkpoint()
+
+    def check_kernels(self) -> None:
+        """This precedes each checkpoint, so the kernels and the modules agree on every stored one."""
+        if self.train_module.mode.backend != "triton":
+            return
+        # An overflow on some sequences need not show on those that are compared.
+        if self.state.divergence_detector.is_persistently_non_finite or not math.isfinite(self.state.val_loss or 0):
+            raise KernelMismatch("their loss or its gradient is not finite")
+        if mismatch := self.train_module.find_kernel_mismatch(self.validation_sequences):
+            raise KernelMismatch(mismatch)
+
+    def leave_kernels(self, mismatch: str) -> None:
+        """Continue on backend=torch from the latest checkpoint."""
+        cause = f"the kernels failed at step {self.state.step}: {mismatch}"
+        if self.settings.backend == "triton":
+            raise UserError(f"backend=triton, but {cause}. Resume from the latest checkpoint with backend=torch.")
+        logger.warning("Continuing with backend=torch from the latest checkpoint, because %s.", cause)
+        self.resume(kernel_error=cause)
 
     def verify_corpus(self, timeout: float | None) -> None:
         """Raise if a shard is damaged. Waiting is outside the budget."""
@@ -171,6 +202,7 @@ class Trainer:
         """Add the validation loss to `metrics`. Return the cause of divergence, if the run has diverged."""
         state = self.state
         metrics["val_loss"] = state.val_loss = self.train_module.compute_validation_loss(self.validation_sequences)
+        self.check_kernels()
         state.validated_at_tokens, state.validated_at_progress = state.tokens, state.progress
         baselines = math.log(self.corpus.vocab_size), self.unigram_loss
         return state.divergence_detector.check_divergence(state.val_loss, *baselines, state.step, state.progress >= 1)
@@ -194,7 +226,7 @@ class Trainer:
             saved_state.rollback_step, saved_state.stable_step = state.stable_step, state.step
 
         def write_checkpoint() -> tuple[bool, float]:
-            saved_state.metrics_bytes = self.metrics_logger.flush_metrics()
+            self.metrics_logger.flush_metrics()
             is_saved = self.checkpoints.save(saved_state, self.train_module.state_dict())
             return is_saved, self.budget.get_local_seconds() - state.seconds
 
@@ -211,13 +243,22 @@ class Trainer:
             self.train_module.grad_scaler.load_state_dict(state.grad_scaler)
         return state
 
-    def resume(self) -> None:
+    def resume(self, kernel_error: str | None = None) -> None:
         step = self.distributed.run_on_main_process(self.checkpoints.find_latest_valid_step)
+        if step is None and kernel_error:
+            raise UserError(f"No checkpoint in {self.run.path}, and {kernel_error}. Start again with backend=torch.")
+        if step is not None:
+            kernel_error = kernel_error or self.checkpoints.load(step, {}).kernel_error
+        if kernel_error and self.settings.backend == "auto":
+            self.train_module.switch_to_torch(kernel_error)
+        self.backends = {self.train_module.mode.backend}
+        self._recent_steps.clear()
         start_seconds = self.budget.get_local_seconds()
         if step is not None:
             self.state = self.load_checkpoint(step)
             logger.info("Resuming from step %d, %.0f%% through the budget", step, 100 * self.state.progress)
         state = self.state
+        state.kernel_error = kernel_error
         load_seconds = self.distributed.broadcast_object(self.budget.get_local_seconds() - start_seconds)
         state.save_seconds = state.save_seconds or load_seconds
         state.devices = sorted({*state.devices, *self.distributed.all_gather_object(self.train_module.device.name)})
@@ -273,9 +314,12 @@ class Trainer:
             precision=runtime.device.precision,
             backend=" + ".join(sorted(self.backends)),
             compiled=all(self.distributed.all_gather_object(self.train_module.is_compiled)),
+            cuda_graphs=self.train_module.mode.use_cuda_graphs,
             micro_batch=self.train_module.micro_batch_size,
             peak_memory_bytes=runtime.device.get_peak_memory_bytes(),
         )
+        if self.train_module.fallback_cause:
+            changes["backend_fallback"] = self.train_module.fallback_cause
         if cause:
             changes["cause"] = cause
         return self.distributed.run_on_main_process(lambda: self.run.update_summary(changes))

@@ -20,9 +20,10 @@ RECOMPILE_LIMIT = 64
 
 
 class Compiler:
-    def __init__(self, mode: str, device: torch.device) -> None:
-        self.mode, self.device = mode, device
-        self.use_cuda_graphs = device.type == "cuda" and mode != "false"
+    def __init__(self, mode: str, device: torch.device, use_cuda_graphs: bool = False) -> None:
+        self.mode = mode
+        self.device = device
+        self.use_cuda_graphs = use_cuda_graphs
 
     @functools.cached_property
     def is_enabled(self) -> bool:
@@ -55,7 +56,7 @@ class Compiler:
 
     def compile_layers(self, layers: Iterable[nn.Module], dynamic: bool = False) -> None:
         """Layers of one class share their compiled code, so compilation time does not grow with depth."""
-        for layer in layers:
+        for layer in layers if self.is_enabled else []:
             layer.forward = self.compile(layer.forward, dynamic)
 
     @contextmanager
@@ -66,11 +67,11 @@ class Compiler:
             yield
         finally:
             for layer in layers:
-                del layer.forward
+                vars(layer).pop("forward", None)
 
     def _disable(self, error: str) -> None:
         if self.mode == "true":
-            raise UserError(f"compile=true, but torch.compile failed: {error}. Check the C++ compiler.")
+            raise UserError(f"torch.compile failed: {error}. Check the C++ compiler, or set compile=false.")
         logger.warning("Running uncompiled, which is slower, because torch.compile failed: %s", error)
         self.is_enabled = False
 

@@ -17,8 +17,9 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 class DeviceContext:
-    def __init__(self, torch_device: torch.device, precision: str) -> None:
+    def __init__(self, torch_device: torch.device, precision: str, initial_loss_scale: float = 2.0**16) -> None:
         self.torch_device = torch_device
+        self.initial_loss_scale = initial_loss_scale
         self.is_cuda = torch_device.type == "cuda"
         if self.is_cuda:
             check_kernel_launch(torch_device)
@@ -42,7 +43,7 @@ class DeviceContext:
         return torch.autocast(self.torch_device.type, DTYPES[self.precision], enabled=self.precision != "fp32")
 
     def build_grad_scaler(self) -> torch.amp.GradScaler:
-        return torch.amp.GradScaler(self.torch_device.type, enabled=self.precision == "fp16")
+        return torch.amp.GradScaler(self.torch_device.type, self.initial_loss_scale, enabled=self.precision == "fp16")
 
     def copy_to_device(self, tensor: Tensor) -> Tensor:
         """Copy asynchronously, from pinned memory."""

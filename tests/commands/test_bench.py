@@ -30,7 +30,6 @@ def test_bench_amortizes_one_optimizer_step_over_a_full_batch(monkeypatch):
 def test_a_block_without_kernels_puts_every_block_on_torch(monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(profiling, "CPU_MATMULS", (64, 1))
     monkeypatch.setattr("cramming_sas.commands.bench.MIN_SECONDS", 0)
-    monkeypatch.setattr("cramming_sas.kernels.selection._run_probe", lambda *_: None)
     monkeypatch.setattr("cramming_sas.runtime.compilation.Compiler.is_enabled", False)
     (tmp_path / "mine.py").write_text("from cramming_sas.model import SasP\n\nclass Mine(SasP): ...\n")
     (tmp_path / "study.yaml").write_text(f"block: {tmp_path / 'mine.py'}:Mine\n")

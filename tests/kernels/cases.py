@@ -1,15 +1,85 @@
 """Running a model on the kernels and on the reference."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
+from torch.nn import functional as F
 
-from cramming_sas.kernels.probe import ProbeBatch, ProbeModel
-from cramming_sas.model import SasConfig
-from cramming_sas.runtime.device import DeviceContext
+from cramming_sas.kernels.cross_entropy import FusedCrossEntropy
+from cramming_sas.kernels.encoder import FusedEncoder
+from cramming_sas.kernels.layout import SequenceLayout
+from cramming_sas.model import SasConfig, SasModel
+from cramming_sas.runtime.device import DTYPES, DeviceContext
+from cramming_sas.runtime.gradients import allocate_gradients
+from cramming_sas.runtime.step_comparison import LOSS_SCALE, describe_gradients, find_mismatch, perturb_weights
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FAST_RECIPE = {"positions": "rotary", "neighbours": 2}
+
+
+class RandomBatch:
+    """Random sequences with a quarter of their tokens predicted, in the layouts of both backends."""
+
+    def __init__(self, sequence_count, length, has_padding, vocab_size):
+        output_count = max(length // 4, 1)
+        self.input_ids = torch.randint(vocab_size, (sequence_count, length), device=DEVICE)
+        self.targets = torch.randint(vocab_size, (sequence_count * output_count,), device=DEVICE)
+        self.weights = LOSS_SCALE * torch.rand(len(self.targets), device=DEVICE) / len(self.targets)
+        self.output_positions = torch.arange(output_count, device=DEVICE).expand(sequence_count, -1)
+        lengths = torch.randint(output_count if has_padding else length, length + 1, (sequence_count,))
+        self.attention_mask = (torch.arange(length) < lengths[:, None]).to(DEVICE) if has_padding else None
+        layout = SequenceLayout.from_lengths(lengths, length).map_tensors(lambda tensor: tensor.to(DEVICE))
+        self.layout = layout if has_padding else layout._replace(offsets=None)
+        self.packed_ids = self.input_ids[self.attention_mask].flatten()
+        self.output_indices = (layout.offsets[:-1, None] + self.output_positions).flatten()
+
+
+class ModelPair:
+    """A model with random weights, and a backward pass through it on each backend. Both return the token losses."""
+
+    def __init__(self, config, precision):
+        self.device = DeviceContext(DEVICE, precision)
+        with DEVICE:
+            self.model = SasModel(config).eval()
+        perturb_weights(self.model, seed=0)
+        self.fused_encoder = FusedEncoder(self.model, DTYPES[precision])
+        self.fused_head = FusedCrossEntropy(self.model.embed_tokens.weight, DTYPES[precision])
+        self.gradients = allocate_gradients(self.model.parameters(), self.fused_encoder.parameter_groups)
+        self.fused_encoder.load_weights()
+        self.fused_head.load_weights()
+
+    def backpropagate_reference(self, batch, use_autocast=False):
+        with self.device.autocast() if use_autocast else nullcontext():
+            output = self.model(batch.input_ids, batch.attention_mask, output_positions=batch.output_positions)
+            logits = F.linear(output.last_hidden_state.flatten(0, 1), self.model.embed_tokens.weight)
+        losses = F.cross_entropy(logits.float(), batch.targets, reduction="none")
+        losses.backward(batch.weights)
+        return losses.detach()
+
+    def backpropagate_fused(self, batch):
+        losses, _ = self.fused_head(
+            self.fused_encoder(batch.packed_ids, batch.layout, batch.output_indices), batch.targets
+        )
+        losses.backward(batch.weights)
+        return losses.detach()
+
+    def pop_gradients(self):
+        gradients = {name: parameter.grad.clone() for name, parameter in self.model.named_parameters()}
+        self.gradients.zero_()
+        return gradients
+
+    def find_mismatch(self, batch):
+        """Compare in 16 bits, with the tolerance of the check behind backend=auto."""
+
+        def collect_results(losses):
+            return {"the loss": losses} | describe_gradients(self.pop_gradients())
+
+        expected = collect_results(self.backpropagate_reference(batch))
+        autocast = collect_results(self.backpropagate_reference(batch, use_autocast=True))
+        losses = self.backpropagate_fused(batch)
+        self.fused_encoder.finish_gradients()
+        return find_mismatch(collect_results(losses), expected, autocast)
 
 
 @dataclass
@@ -30,7 +100,7 @@ class Case:
         shape = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": self.head_count}
         return SasConfig(block=self.block, **shape | {"vocab_size": 101, "num_hidden_layers": 2} | self.config)
 
-    def build_probe(self, precision, sequence_count=2):
+    def build_pair(self, precision, sequence_count=2):
         torch.manual_seed(0)
-        probe = ProbeModel(config := self.build_config(), DeviceContext(DEVICE, precision))
-        return probe, ProbeBatch(sequence_count, self.length, self.has_padding, config.vocab_size, DEVICE)
+        pair = ModelPair(config := self.build_config(), precision)
+        return pair, RandomBatch(sequence_count, self.length, self.has_padding, config.vocab_size)

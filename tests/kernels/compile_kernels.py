@@ -43,9 +43,9 @@ def main(capability):
     torch.Tensor.__matmul__ = lambda left, right: left.new_empty(len(left), right.shape[1])
     torch.Tensor.addmm_, torch.mm = lambda result, *_: result, lambda *_, out: out
     for case, precision in CASES:
-        probe, batch = case.build_probe(precision, sequence_count=1)
-        probe.model.train()
-        probe.backpropagate_fused(batch)
+        pair, batch = case.build_pair(precision, sequence_count=1)
+        pair.model.train()
+        pair.backpropagate_fused(batch)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from cramming_sas.kernels import cross_entropy
-from cramming_sas.kernels.probe import ProbeBatch, compare_gradients
 from tests.helpers import BLOCKS
-from tests.kernels.cases import DEVICE, FAST_RECIPE, Case
+from tests.kernels.cases import FAST_RECIPE, Case, RandomBatch
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the kernels take only bf16 and fp16")
 
@@ -26,55 +25,55 @@ SHAPE_CASES = [
 ]
 
 
-def assert_matches_reference(probe, batches):
-    for batch in batches:
-        probe.backpropagate_reference(batch)
-    total_norm, expected = probe.gradients.norm(), probe.pop_gradients()
-    for batch in batches:
-        probe.backpropagate_fused(batch)
-    probe.fused_encoder.finish_gradients()
-    for name, gradient in probe.pop_gradients().items():
+def assert_matches_reference(pair, batches):
+    expected_losses = [pair.backpropagate_reference(batch) for batch in batches]
+    total_norm = pair.gradients.norm()
+    expected = pair.pop_gradients()
+    losses = [pair.backpropagate_fused(batch) for batch in batches]
+    torch.testing.assert_close(losses, expected_losses, atol=1e-4, rtol=0)
+    pair.fused_encoder.finish_gradients()
+    for name, gradient in pair.pop_gradients().items():
         assert (gradient - expected[name]).norm() <= 1e-4 * expected[name].norm() + 1e-6 * total_norm, name
 
 
 @interpreted
 @pytest.mark.parametrize("case", BLOCK_CASES + SHAPE_CASES, ids=str)
 def test_gradients_match_the_reference(case):
-    probe, batch = case.build_probe("fp32", sequence_count=1 if case.length > 128 else 2)
-    assert_matches_reference(probe, [batch])
+    pair, batch = case.build_pair("fp32", sequence_count=1 if case.length > 128 else 2)
+    assert_matches_reference(pair, [batch])
 
 
 @interpreted
 @pytest.mark.parametrize("block", BLOCKS)
 def test_outputs_at_all_positions_match_the_reference(block):
-    probe, batch = Case(block, length=37, has_padding=True, config=FAST_RECIPE).build_probe("fp32")
+    pair, batch = Case(block, length=37, has_padding=True, config=FAST_RECIPE).build_pair("fp32")
     with torch.no_grad():
-        expected = probe.model(batch.input_ids, batch.attention_mask).last_hidden_state[batch.attention_mask]
-        torch.testing.assert_close(probe.fused_encoder(batch.packed_ids, batch.layout), expected, atol=1e-4, rtol=0)
+        expected = pair.model(batch.input_ids, batch.attention_mask).last_hidden_state[batch.attention_mask]
+        torch.testing.assert_close(pair.fused_encoder(batch.packed_ids, batch.layout), expected, atol=1e-4, rtol=0)
 
 
 @interpreted
 @pytest.mark.parametrize("block", ["sas_p", "pre_ln"])
 def test_gradients_accumulate_over_micro_batches(block):
-    probe, batch = Case(block).build_probe("fp32")
-    assert_matches_reference(probe, [batch, ProbeBatch(1, 20, True, probe.model.config.vocab_size, DEVICE)])
+    pair, batch = Case(block).build_pair("fp32")
+    assert_matches_reference(pair, [batch, RandomBatch(1, 20, True, pair.model.config.vocab_size)])
 
 
 @interpreted
 def test_cross_entropy_spans_several_tiles(monkeypatch):
     monkeypatch.setattr(cross_entropy, "TILE_COLUMNS", 32)
-    probe, batch = Case().build_probe("fp32")
-    assert_matches_reference(probe, [batch])
+    pair, batch = Case().build_pair("fp32")
+    assert_matches_reference(pair, [batch])
 
 
 @interpreted
 @pytest.mark.parametrize("block", ["sas_p", "pre_ln"])
 def test_fp16_hidden_states_hold_values_beyond_the_fp16_range(block):
-    probe, batch = Case(block).build_probe("fp16")
+    pair, batch = Case(block).build_pair("fp16")
     with torch.no_grad():
-        probe.model.embedding_norm.weight.mul_(1e5)
-        expected = probe.model(batch.input_ids).last_hidden_state.flatten(0, 1)
-        actual = probe.fused_encoder(batch.packed_ids, batch.layout)
+        pair.model.embedding_norm.weight.mul_(1e5)
+        expected = pair.model(batch.input_ids).last_hidden_state.flatten(0, 1)
+        actual = pair.fused_encoder(batch.packed_ids, batch.layout)
     assert (actual - expected).norm() < 0.003 * expected.norm()
 
 
@@ -82,11 +81,13 @@ def test_fp16_hidden_states_hold_values_beyond_the_fp16_range(block):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("case", BLOCK_CASES + SHAPE_CASES, ids=str)
 def test_gradients_match_the_reference_on_a_gpu(case, precision):
-    assert compare_gradients(*case.build_probe(precision, sequence_count=16)) is None
+    pair, batch = case.build_pair(precision, sequence_count=16)
+    assert pair.find_mismatch(batch) is None
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("block", "precision"), [("sas_p", "bf16"), ("pre_ln", "fp16")])
 def test_base_size_matches_the_reference_on_a_gpu(block, precision):
     case = Case(block, 128, 64, 12, config={"num_hidden_layers": 16, "vocab_size": 32768})
-    assert compare_gradients(*case.build_probe(precision, sequence_count=33)) is None
+    pair, batch = case.build_pair(precision, sequence_count=33)
+    assert pair.find_mismatch(batch) is None

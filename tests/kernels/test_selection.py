@@ -2,30 +2,68 @@ import pytest
 import torch
 
 from cramming_sas import UserError, load_settings, pretrain
-from cramming_sas.kernels import probe, selection, sublayers
-from cramming_sas.kernels.selection import select_backend
-from cramming_sas.model import SasConfig
+from cramming_sas.kernels import selection
+from cramming_sas.model import SasConfig, SasForMaskedLM
 from cramming_sas.model.blocks import Block, SasP
 from cramming_sas.pretraining.models import build_model
-from cramming_sas.runtime.setup import build_runtime
-from tests.kernels.cases import FAST_RECIPE, Case
+from cramming_sas.pretraining.train_module import PretrainingStep
+from cramming_sas.runtime.setup import EAGER_MODE, ExecutionMode, build_runtime
+from cramming_sas.runtime.step_comparison import ComparisonResult
 
-PRECISION = "precision=fp16"  # supported on a GPU and under the interpreter
-
-
-def select_for_settings(*arguments, sequence_count=8):
-    settings = load_settings("size=tiny", PRECISION, *arguments)
-    with torch.device("meta"):
-        config = build_model(settings, 256).config
-    return select_backend(settings.backend, config, build_runtime(settings), sequence_count, settings.data.row_length)
+MODES = [
+    ExecutionMode("triton", use_cuda_graphs=True),
+    ExecutionMode("triton"),
+    ExecutionMode("torch", is_compiled=True, use_cuda_graphs=True),
+    ExecutionMode("torch", is_compiled=True),
+    EAGER_MODE,
+]
 
 
 @pytest.fixture
-def probe_results(monkeypatch):
-    """Each call of the probe appends None, which is its result for kernels that passed."""
-    results = []
-    monkeypatch.setattr(selection, "_run_probe", lambda *_: results.append(None))
+def check_results(monkeypatch):
+    """The result of each mode's check, as on a GPU. Those that a test does not set pass, and are fast."""
+    results = {}
+    monkeypatch.setattr(selection, "needs_check", lambda runtime: True)
+    monkeypatch.setattr(
+        selection, "check_step", lambda _, mode, __: results.setdefault(mode, ComparisonResult(None, 3))
+    )
     return results
+
+
+def select_for_settings(*arguments, sequence_count=8, config=None):
+    settings = load_settings("size=tiny", "precision=fp16", *arguments)  # supported under the interpreter too
+    with torch.device("meta"):
+        config = config or build_model(settings, 256).config
+    runtime = build_runtime(settings)
+    runtime.compiler.use_cuda_graphs = settings.compile != "false"
+    step = PretrainingStep(SasForMaskedLM, config, sequence_count, settings.data.row_length, settings)
+    return selection.select_execution(settings.backend, step, runtime)
+
+
+@pytest.mark.parametrize("failure_count", range(len(MODES)))
+def test_auto_takes_the_first_mode_that_passes_with_one_warning(failure_count, check_results, caplog):
+    check_results.update(dict.fromkeys(MODES[:failure_count], ComparisonResult("injected")))
+    mode, cause = select_for_settings()
+    assert mode == MODES[failure_count] and list(check_results) == MODES[: min(failure_count + 1, 4)]
+    assert (cause or "").count("injected") == caplog.text.count("injected") == failure_count
+    assert [record.levelname for record in caplog.records] == ["WARNING"] * bool(failure_count)
+
+
+@pytest.mark.parametrize(("compiled_speedup", "index"), [(1.2, 0), (1.8, 2)])
+def test_slow_kernels_are_compared_with_compiled_torch(compiled_speedup, index, check_results):
+    check_results.update({MODES[0]: ComparisonResult(None, 1.5), MODES[2]: ComparisonResult(None, compiled_speedup)})
+    assert select_for_settings() == (MODES[index], None)
+
+
+@pytest.mark.parametrize("argument", ["backend=triton", "compile=true"])
+def test_explicit_setting_is_an_error_if_its_modes_fail(argument, check_results):
+    check_results.update(dict.fromkeys(MODES, ComparisonResult("injected")))
+    with pytest.raises(UserError, match="failed for backend=triton, with CUDA graphs: injected"):
+        select_for_settings(argument)
+
+
+def test_compile_false_runs_no_check(check_results):
+    assert select_for_settings("compile=false").mode == EAGER_MODE and not check_results
 
 
 @pytest.mark.parametrize(
@@ -40,31 +78,26 @@ def probe_results(monkeypatch):
         ("model.neighbours=9", "model.neighbours of at most 8"),
     ],
 )
-def test_uncovered_models_fall_back_with_one_line_or_are_an_error(argument, reason, caplog, probe_results):
-    assert select_for_settings(*argument.split()) == "torch" and not probe_results
+def test_uncovered_model_uses_torch_or_is_an_error(argument, reason, caplog, check_results):
+    assert select_for_settings(*argument.split()) == (MODES[2], None)
     assert len(caplog.messages) == 1 and reason in caplog.text
     with pytest.raises(UserError, match=f"backend=triton, but .*{reason}"):
         select_for_settings(*argument.split(), "backend=triton")
 
 
-def test_auto_probes_a_covered_model_unless_compile_is_false(probe_results, caplog):
-    assert select_for_settings("compile=false") == select_for_settings("backend=torch") == "torch" and not probe_results
-    assert select_for_settings("block=skipless") == "triton" and probe_results and not caplog.messages
-
-
-def test_a_micro_batch_that_would_overflow_the_indices_is_rejected():
+def test_micro_batch_that_would_overflow_the_indices_is_rejected():
     with pytest.raises(UserError, match="per forward pass, got 100000"):
         select_for_settings("backend=triton", sequence_count=100_000)
 
 
-def test_a_subclass_of_a_covered_block_is_not_covered(monkeypatch):
+def test_subclass_of_a_covered_block_is_not_covered(monkeypatch):
     monkeypatch.setattr(Block, "registry", dict(Block.registry))
 
     class Modified(SasP, name="modified"):
         pass
 
     with pytest.raises(UserError, match="do not cover block=modified"):
-        select_backend("triton", SasConfig(block="modified"), build_runtime(load_settings(PRECISION)), 8, 128)
+        select_for_settings("backend=triton", config=SasConfig(block="modified"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -75,25 +108,3 @@ def test_triton_on_a_cpu_is_an_error_before_the_corpus_is_prepared(
     with pytest.raises(UserError, match="need a CUDA device"):
         pretrain(load_settings(*small_run_arguments, "backend=triton", f"out={tmp_path / 'run'}"))
     assert not list(empty_cache.glob("corpus-*"))
-
-
-def test_the_probe_accepts_the_kernels_and_detects_a_wrong_one(monkeypatch):
-    case = Case(config=FAST_RECIPE)
-    assert probe.compare_gradients(*case.build_probe("fp16")) is None
-    compute_geglu = sublayers.compute_geglu
-    monkeypatch.setattr(sublayers, "compute_geglu", lambda projected: 1.1 * compute_geglu(projected))
-    assert "relative error" in probe.compare_gradients(*case.build_probe("fp16"))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("name", "replacement", "reason"),
-    [
-        ("measure_speedup", lambda *_: 0.9, "0.90 times its speed"),
-        ("compare_gradients", lambda *_: "a mismatch", "disagree with the reference"),
-        ("FusedEncoder", lambda *_: 1 / 0, "failed on"),
-    ],
-)
-def test_auto_rejects_kernels_that_are_slow_wrong_or_fail(name, replacement, reason, monkeypatch, caplog):
-    monkeypatch.setattr(probe, name, replacement)
-    assert select_for_settings() == "torch" and reason in caplog.text

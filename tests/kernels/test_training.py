@@ -13,7 +13,7 @@ from cramming_sas.model import SasForSequenceClassification
 from cramming_sas.pretraining.models import build_model
 from cramming_sas.pretraining.train_module import TrainModule
 from cramming_sas.pretraining.trainer import Trainer
-from cramming_sas.runtime.setup import build_runtime
+from cramming_sas.runtime.setup import ExecutionMode, build_runtime
 from cramming_sas.tasks.glue import GLUE_TASKS
 from tests.helpers import SMALL_RUN_ARGUMENTS, perturb_weights, read_json, read_metrics
 from tests.kernels.cases import DEVICE, FAST_RECIPE, Case
@@ -36,15 +36,16 @@ def get_backend_arguments(backend, precision):
 )
 def test_accumulated_updates_match_the_torch_backend(variant, precision, monkeypatch):
     # A rounding error in the generator's logits could change a sample.
-    monkeypatch.setattr("cramming_sas.pretraining.objectives.sample_tokens", lambda _, draws: (200 * draws).long())
+    monkeypatch.setattr("cramming_sas.pretraining.detection.sample_tokens", lambda _, draws: (200 * draws).long())
 
     def train_steps(backend):
         arguments = *SMALL_RUN_ARGUMENTS, *ARGUMENTS, *variant.split(), *get_backend_arguments(backend, precision)
         settings = load_settings(*arguments, "micro_batch=3")
-        module = TrainModule(perturb_weights(build_model(settings, 200)), 4, settings, build_runtime(settings))
+        mode = ExecutionMode(backend, use_cuda_graphs=ON_GPU and backend == "triton")
+        module = TrainModule(perturb_weights(build_model(settings, 200)), 4, settings, build_runtime(settings), mode)
         module.grad_scaler.load_state_dict(module.grad_scaler.state_dict() | {"scale": 256.0})
         before, generator, losses = (
-            parameters_to_vector(module.trained_modules.parameters()).detach(),
+            parameters_to_vector(module.objective.modules.parameters()).detach(),
             np.random.default_rng(0),
             [],
         )
@@ -56,7 +57,7 @@ def test_accumulated_updates_match_the_torch_backend(variant, precision, monkeyp
             module.step_optimizers(0.002 * (step + 1))
             losses.append(module.compute_validation_loss(sequences[:2]))
         assert bool(module.graphs.graphs) == (ON_GPU and backend == "triton")
-        return losses, parameters_to_vector(module.trained_modules.parameters()).detach() - before
+        return losses, parameters_to_vector(module.objective.modules.parameters()).detach() - before
 
     (expected_losses, expected), (losses, actual) = train_steps("torch"), train_steps("triton")
     assert losses == pytest.approx(expected_losses, rel=TOLERANCE / 10)

@@ -37,13 +37,13 @@ def test_non_finite_logits_give_valid_ids():
 @pytest.mark.parametrize(("block", "micro_batch"), [("sas_p", 3), ("pre_ln", 8)])
 def test_accumulated_gradients_are_those_of_the_sum_of_the_three_losses(block, micro_batch):
     module = make_train_module(DETECTION, f"block={block}", f"micro_batch={micro_batch}")
-    reference = copy.deepcopy(module.trained_modules)
+    reference = copy.deepcopy(module.objective.modules)
     reference.zero_grad()
-    for start in range(0, len(SEQUENCES), micro_batch):
-        module.accumulate_gradients(SEQUENCES[start : start + micro_batch], start, len(SEQUENCES))
+    module.accumulate_batch(SEQUENCES)
     loss = module.reduce_gradients().loss / len(SEQUENCES)
 
-    (model, detection), tokens = reference, torch.from_numpy(SEQUENCES).to(module.model.device)
+    model, detection = reference.values()
+    tokens = torch.from_numpy(SEQUENCES).to(module.model.device)
     masked_ids, positions, targets = mask_tokens(tokens, 0, 0, 0.25, MASK_ID, 200)
     ignored = torch.full_like(tokens, -100)
     generator_labels = ignored.scatter(1, positions[:, ::2], targets[:, ::2])
@@ -60,7 +60,9 @@ def test_accumulated_gradients_are_those_of_the_sum_of_the_three_losses(block, m
     (output.loss + generated.loss + WEIGHT * torch.stack(detection_losses).mean()).backward()
 
     assert (input_ids == MASK_ID).any() and loss == pytest.approx(output.loss.item(), rel=1e-4)
-    actual, expected = ({name: p.grad for name, p in m.named_parameters()} for m in (module.trained_modules, reference))
+    actual, expected = (
+        {name: p.grad for name, p in m.named_parameters()} for m in (module.objective.modules, reference)
+    )
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-3)
 
 

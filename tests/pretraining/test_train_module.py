@@ -27,8 +27,7 @@ class Float32MuonMode(TorchFunctionMode):
 
 
 def accumulate_batch(module):
-    for start in range(0, len(SEQUENCES), module.micro_batch_size):
-        module.accumulate_gradients(SEQUENCES[start : start + module.micro_batch_size], start, len(SEQUENCES))
+    module.accumulate_batch(SEQUENCES)
     return module.reduce_gradients().loss / len(SEQUENCES)
 
 
@@ -182,9 +181,10 @@ def test_validation_loss_ignores_seed_recipe_and_micro_batch():
     assert first.compute_validation_loss(SEQUENCES) == pytest.approx(second.compute_validation_loss(SEQUENCES))
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's subprocess check would not see the patch")
 def test_missing_compiler_gives_a_warning_or_an_error(monkeypatch, caplog):
     monkeypatch.setattr(compilation, "_probe_compiler", lambda device: "No working C++ compiler found")
     assert np.isfinite(accumulate_batch(make_train_module("compile=auto", "backend=torch")))
     assert len(caplog.messages) == 1 and "uncompiled" in caplog.text
-    with pytest.raises(UserError, match="compile=true, but"):
+    with pytest.raises(UserError, match="compile failed: No working"):
         make_train_module("compile=true")

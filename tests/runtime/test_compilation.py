@@ -30,7 +30,7 @@ def test_failed_compilation_is_recorded_as_uncompiled(
 
 
 def test_failed_compilation_is_an_error_with_compile_true(failing_backend):
-    with pytest.raises(UserError, match=r"compile=true, but torch.compile failed"):
+    with pytest.raises(UserError, match=r"torch.compile failed"):
         Compiler("true", torch.device("cpu")).compile(lambda x: x + 1)(torch.ones(2))
 
 
