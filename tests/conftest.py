@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import logging
 import os
@@ -9,6 +10,7 @@ import hypothesis
 import pytest
 import torch
 
+from tests.kernels.interpreter import instrument_interpreter
 from tests.mock_hub import MockHub
 
 # The Hub's clients read these on import. They keep the tests away from the network or the user's caches.
@@ -29,6 +31,8 @@ os.environ.update(
 )
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+    if importlib.util.find_spec("triton"):
+        instrument_interpreter()
 hypothesis.settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
 

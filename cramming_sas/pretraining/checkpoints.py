@@ -47,12 +47,12 @@ class CheckpointManager:
         return True
 
     def load(self, step: int, state_dicts: StateDicts) -> TrainerState:
-        """Copy the stored tensors into `state_dicts` in place."""
+        """Copy the stored tensors into `state_dicts` in place. A buffer that was not stored keeps its value."""
         directory = self.run.get_checkpoint_directory(step)
         for name, state_dict in state_dicts.items():
             with safe_open(directory / f"{name}.safetensors", "pt") as file:
-                for key, tensor in state_dict.items():
-                    tensor.copy_(file.get_tensor(key))
+                for key in file.keys():  # noqa: SIM118
+                    state_dict[key].copy_(file.get_tensor(key))
         return TrainerState.from_state_dict(json.loads((directory / STATE_FILE).read_text()))
 
     def find_latest_valid_step(self, max_step: int | None = None) -> int | None:

@@ -13,7 +13,8 @@ from .muon import Muon
 def build_adamw(
     model: nn.Module, settings: TrainSettings | GlueSettings, exclude: Collection[Tensor] = (), capturable: bool = False
 ) -> torch.optim.AdamW:
-    matrices, excluded = set(list_matrices(model)), set(exclude)
+    matrices = set(list_matrices(model))
+    excluded = set(exclude)
     parameters = [p for p in model.parameters() if p not in excluded]
     groups = [
         {"params": [p for p in parameters if p in matrices], "weight_decay": settings.weight_decay},
@@ -29,7 +30,8 @@ def build_optimizers(
     if not train.muon_factor:
         return [build_adamw(model, train, capturable=capturable)]
     # Muon's learning rate is `factor` times AdamW's. Dividing its weight decay keeps the decay per step equal.
-    matrices, factor = list_matrices(blocks), train.muon_factor
+    matrices = list_matrices(blocks)
+    factor = train.muon_factor
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     muon = Muon(matrices, train.weight_decay / factor, train.muon_iterations, dtype, lr_factor=factor)
     return [build_adamw(model, train, matrices, capturable), muon]
@@ -41,4 +43,6 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float | T
 
 
 def list_matrices(model: nn.Module) -> list[Tensor]:
-    return [module.weight for module in model.modules() if isinstance(module, nn.Linear | nn.Embedding)]
+    """A tied weight appears once."""
+    layers = (module for module in model.modules() if isinstance(module, nn.Linear | nn.Embedding))
+    return list(dict.fromkeys(layer.weight for layer in layers))
