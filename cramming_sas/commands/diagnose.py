@@ -10,14 +10,14 @@ from torch import Tensor
 
 from ..config.loading import parse_overrides, resolve_settings
 from ..config.resolution import collect_explicit_values
-from ..config.schema import Settings
+from ..config.schema import MIN_VOCAB_SIZE, Settings
 from ..console import format_text_table
 from ..errors import UserError
 from ..model import LanguageModel
 from ..pretraining.models import build_model, load_model
 from ..report.plotting import create_figure, get_color, get_line_style
 from ..storage.files import write_text_atomically
-from ..storage.model_sources import resolve_local_model
+from ..storage.model_sources import read_model_config, resolve_local_model
 from .prepare import prepare
 
 SEQUENCE_COUNT = 4
@@ -26,7 +26,7 @@ STATISTIC_TITLES = {"norm": "activation norm (RMS)", "cosine": "mean cosine betw
 
 
 @dataclass
-class Signal:
+class SignalStatistics:
     """Statistics of the embeddings and each block's output; None if not finite. The fields are the JSON keys."""
 
     model: str
@@ -37,7 +37,7 @@ class Signal:
 
 @dataclass
 class Diagnosis:
-    signals: list[Signal]
+    signals: list[SignalStatistics]
     inputs: str
     figure: Path
 
@@ -54,15 +54,19 @@ class Diagnosis:
 def diagnose(*arguments: str) -> Diagnosis:
     """Measure newly initialized `blocks`, or `checkpoint`, on `data.source` if set and else on random tokens."""
     overrides = {"blocks": DEFAULT_BLOCKS} | collect_explicit_values(parse_overrides(arguments), reduce_stored=True)
-    settings, has_text = resolve_settings(overrides), "data.preset" in overrides or "data.source" in overrides
+    settings = resolve_settings(overrides)
+    has_text = "data.preset" in overrides or "data.source" in overrides
     signals = []
     if settings.checkpoint:
         directory = resolve_local_model(settings.checkpoint, "checkpoint").path
-        model, name = load_model(directory, settings.trust_remote_code), Path(settings.checkpoint).resolve().name
-        settings.data.tokenizer, settings.model.vocab_size = str(directory), max(model.config.vocab_size, 128)
+        settings.model.vocab_size = max(read_model_config(directory)["vocab_size"], MIN_VOCAB_SIZE)
+        settings.data.tokenizer = str(directory)
+        model = load_model(directory, settings.trust_remote_code)
+        name = Path(settings.checkpoint).resolve().name
         signals.append(trace_signal(name, model, _load_inputs(settings, model.config.vocab_size, has_text)))
     else:
-        name, input_ids = f"{settings.model.layers}-layers", _load_inputs(settings, settings.model.vocab_size, has_text)
+        name = f"{settings.model.layers}-layers"
+        input_ids = _load_inputs(settings, settings.model.vocab_size, has_text)
         for block in [overrides["block"]] if "block" in overrides else settings.blocks:
             block_settings = resolve_settings(overrides | {"block": block})
             model = build_model(block_settings, settings.model.vocab_size)
@@ -76,7 +80,7 @@ def diagnose(*arguments: str) -> Diagnosis:
 
 
 @torch.no_grad()
-def trace_signal(name: str, model: LanguageModel, input_ids: Tensor) -> Signal:
+def trace_signal(name: str, model: LanguageModel, input_ids: Tensor) -> SignalStatistics:
     # Hooks, because the last of `output_hidden_states` is taken after the final norm.
     states: list[Tensor] = []
     modules = [*model.encoder.blocks, model.encoder.final_norm]
@@ -85,12 +89,13 @@ def trace_signal(name: str, model: LanguageModel, input_ids: Tensor) -> Signal:
     for hook in hooks:
         hook.remove()
     by_layer = [compute_statistics(state.double()) if state.isfinite().all() else (None,) * 3 for state in states]
-    return Signal(name, *map(list, zip(*by_layer, strict=True)))
+    return SignalStatistics(name, *map(list, zip(*by_layer, strict=True)))
 
 
 def compute_statistics(x: Tensor) -> tuple[float, float, float]:
     """`x` is [B, T, d]. The effective rank (Roy and Vetterli) is exp of the entropy of the singular values."""
-    length, directions = x.shape[1], torch.nn.functional.normalize(x, dim=-1)
+    length = x.shape[1]
+    directions = torch.nn.functional.normalize(x, dim=-1)
     cosines = (directions.sum(1).square().sum(-1) - length) / (length * (length - 1))
     spectrum = torch.nn.functional.normalize(torch.linalg.svdvals(x), p=1, dim=-1)
     ranks = torch.special.entr(spectrum).sum(-1).exp()
@@ -108,7 +113,7 @@ def _load_inputs(settings: Settings, vocab_size: int, has_text: bool) -> Tensor:
     return input_ids
 
 
-def _draw_signals(signals: list[Signal], path: Path) -> None:
+def _draw_signals(signals: list[SignalStatistics], path: Path) -> None:
     with create_figure(path, len(STATISTIC_TITLES), scale=0.8) as panels:
         for axes, (name, title) in zip(panels, STATISTIC_TITLES.items(), strict=True):
             for index, signal in enumerate(signals):

@@ -19,6 +19,8 @@ PRESETS_DIRECTORY = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else
 PRESET_KEYS = {"block": "block", "size": "size", "recipe": "recipe", "data": "data.preset"}
 PRESET_SUFFIXES = ".yaml", ".yml"
 MAX_EXTENDS_DEPTH = 16
+# The presets' batch sizes and `glue.max_length` are for sequences of this many tokens.
+PRESET_SEQUENCE_LENGTH = 128
 
 
 class PresetFile(NamedTuple):

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from ..errors import UserError
-from ..storage.documents import RUN_CONFIG, flatten_dict
-from ..storage.migrations import migrate_model_config
-from ..storage.model_sources import read_model_config, resolve_local_model, resolve_model
+from ..storage.documents import RUN_CONFIG
 from ..storage.schemas import JsonObject
 from .blocks import BlockPreset, is_block_source, resolve_block
+from .model_values import read_checkpoint_settings, read_init_settings
 from .presets import (
     PRESET_KEYS,
+    PRESET_SEQUENCE_LENGTH,
     PRESET_SUFFIXES,
     PresetFile,
     list_presets,
@@ -19,11 +19,9 @@ from .presets import (
     select_section,
 )
 from .reference import describe_schema, format_value
-from .schema import MLP_EXPANSION_FACTORS, MODEL_CONFIG_KEYS, Settings
+from .schema import Settings
 from .validation import build_settings
 
-# The presets' batch sizes and `glue.max_length` are for sequences of this many tokens.
-PRESET_SEQUENCE_LENGTH = 128
 SELECTING_KEYS = (*PRESET_KEYS.values(), "block_source", "size_source", "data.row_length")
 TASK_KEYS = "task.train_file", "task.validation_file", "tasks"  # each replaces GLUE
 
@@ -47,7 +45,7 @@ def collect_explicit_values(overrides: JsonObject, reduce_stored: bool = False) 
     if file_values.get("format") == RUN_CONFIG.name:
         del file_values["format"]
         if reduce_stored or any(str(values[k]) != str(file_values.get(k)) for k in SELECTING_KEYS if k in values):
-            init_block = _read_init_settings(init)[1] if (init := file_values.get("init")) else None
+            init_block = read_init_settings(init)[1] if (init := file_values.get("init")) else None
             file_values = list_nondefault_values(file_values, _resolve_selected_block(file_values, init_block))
         if any(map(values.get, TASK_KEYS)) and file_values.get("glue.tasks") == describe_schema()["glue.tasks"].default:
             del file_values["glue.tasks"]
@@ -61,10 +59,10 @@ def resolve_values(overrides: JsonObject) -> Settings:
         values.setdefault("data.preset", "text")
     init_block = None
     if values.get("init"):
-        init_values, init_block = _read_init_settings(str(values["init"]))
+        init_values, init_block = read_init_settings(str(values["init"]))
         values = init_values | values
     elif values.get("checkpoint"):
-        values = _read_checkpoint_settings(str(values["checkpoint"])) | values
+        values = read_checkpoint_settings(str(values["checkpoint"])) | values
     block = _resolve_selected_block(values, init_block)
     for name in block.lineage:
         values |= select_section(values, f"per_block.{name}.")
@@ -128,37 +126,3 @@ def load_presets(values: JsonObject, block: BlockPreset) -> JsonObject:
     if any(selected[key] for key in TASK_KEYS):
         merged["glue.tasks"] = []
     return merged | file_values
-
-
-def _read_init_settings(init: str) -> tuple[JsonObject, BlockPreset]:
-    """The model in `init` supplies its architecture, its tokenizer and the presets that it was trained with."""
-    directory = resolve_local_model(init, "init").path
-    config = migrate_model_config(read_model_config(directory))
-    values = flatten_dict({"model": {name: config[key] for name, key in MODEL_CONFIG_KEYS.items() if key in config}})
-    if config["intermediate_size"] == MLP_EXPANSION_FACTORS[config["mlp"]] * config["hidden_size"]:
-        values["model.mlp_width"] = None
-    values |= {"data.tokenizer": str(directory), "data.tokenizer_folder": ""}
-    presets = config.get("presets") or {}
-    # A model's config never selects code: a custom block runs only if the user names it or trusts the model.
-    if is_block_source(name := str(presets.get("block", config["block"]))):
-        raise UserError(f"init={init} has an invalid block name in its config.json: {name}.")
-    lineage = config.get("block_lineage") or [config["block"], name]
-    block_values = {"model.block": config["block"], "model.code_hash": config["code_hash"]}
-    return _select_built_in_presets(presets) | values | {"block": name}, BlockPreset(lineage, None, block_values, {})
-
-
-def _read_checkpoint_settings(checkpoint: str) -> JsonObject:
-    """Our models take the `glue.*` values of the size, recipe and sequence length of their pretraining."""
-    try:
-        config = read_model_config(resolve_model(checkpoint).config_directory)
-    except UserError:  # a third-party model, or one that does not exist yet: the command that loads it validates it
-        return {}
-    values = _select_built_in_presets(config.get("presets") or {})
-    length = config.get("max_position_embeddings", 0)
-    return values | ({"glue.max_length": length} if length > PRESET_SEQUENCE_LENGTH else {})
-
-
-def _select_built_in_presets(presets: JsonObject) -> JsonObject:
-    """`presets` is from a model's config, which never selects a file. `base_size` is what its size file extended."""
-    names = {"size": presets.get("base_size", presets.get("size")), "recipe": presets.get("recipe")}
-    return {group: name for group, name in names.items() if name in list_presets(group)}

@@ -35,6 +35,8 @@ from .units import parse_amount, parse_token_count
 
 SECTION_NAMES = "model", "data", "train", "glue", "task"
 BLOCK_OPTION_PREFIX = "model.block_options."
+THIRD_PARTY_BLOCK = "third_party"  # `model.block` when `init` is not a model of this package
+MIN_VOCAB_SIZE = 128
 MIN_BPE_VOCAB_SIZE = 256 + 5  # the bytes and the special tokens
 
 MatrixKind = Literal["dense", "orthogonal", "identity", "near_identity", "near_orthogonal"]
@@ -48,7 +50,7 @@ class ModelSettings(Section):
     layers: int = setting(16, "Number of blocks", 1, 1024)
     width: int = setting(768, "Hidden size", 2, 2**15)
     heads: int = setting(12, "Number of attention heads", 1, 1024)
-    vocab_size: int = setting(32768, "Size of the vocabulary to train", 128, 2**20)
+    vocab_size: int = setting(32768, "Size of the vocabulary to train", MIN_VOCAB_SIZE, 2**20)
     positions: Literal["sinusoidal", "rotary"] = setting("sinusoidal", "Position embeddings")
     rotary_base: float = setting(1000.0, "Base of the rotary frequencies", 1, 10**9)
     neighbours: int = setting(0, "Radius of the short convolution before each block; 0 disables it", 0, 32)
@@ -72,7 +74,13 @@ class ModelSettings(Section):
     beta_ff: GainValue | None = setting(None, "Initial gain on the MLP branch; null: the block's own")
     train_betas: bool | None = setting(None, "Train the two branch gains; null: only in skipless blocks")
 
+    @property
+    def is_third_party(self) -> bool:
+        return self.block == THIRD_PARTY_BLOCK
+
     def validate(self) -> None:
+        if self.is_third_party:
+            return
         if self.width % self.heads:
             remedy = f"model.heads={math.gcd(self.width, self.heads)} would"
             raise UserError(f"model.heads={self.heads} does not divide model.width={self.width}; {remedy}.")
@@ -135,7 +143,7 @@ class Settings(Section):
     budget: str = setting("24h", "Pretraining time (`24h`, `30m`) or tokens (`5Btok`); `0tok` trains nothing")
     seed: Seed = setting(0, "Seed of the initial weights, the data order and the masks")
     out: str | None = setting(None, "Output directory; `pretrain` defaults to `runs/BLOCK-SIZE-RECIPE-seedN`")
-    init: str | None = setting(None, "Finished run or model directory from which to continue pretraining")
+    init: str | None = setting(None, "Finished run, or any masked LM's directory or Hub name, to continue pretraining")
     checkpoint: str | None = setting(None, "Run, checkpoint or model to use; ours supply `size` and `recipe`")
     blocks: DistinctList[str] = setting(["pre_ln", "parallel", "v_skipinit", "sas", "sas_p"], "Blocks to compare")
     seeds: DistinctList[Seed] | None = setting(None, "Pretraining seeds for `compare`; null: `seed`")

@@ -17,6 +17,7 @@ from ..storage.documents import replace_non_finite
 from ..storage.files import write_atomically
 from ..storage.run_directory import RunDirectory
 from ..storage.schemas import Gains, StepMetrics
+from .models import get_blocks
 
 
 class MetricsLogger:
@@ -80,9 +81,10 @@ def check_trackers_installed(settings: Settings) -> None:
 def collect_gains(model: LanguageModel) -> Gains:
     """Return each trainable gain by layer, averaged over the heads, with None for a layer that lacks it."""
     gains: Gains = {}
-    for layer, block in enumerate(model.encoder.blocks):
+    blocks = get_blocks(model)
+    for layer, block in enumerate(blocks):
         for name, module in block.named_modules():
             if isinstance(module, Gain):
-                by_layer = gains.setdefault(name.removeprefix("attention."), [None] * len(model.encoder.blocks))
+                by_layer = gains.setdefault(name.removeprefix("attention."), [None] * len(blocks))
                 by_layer[layer] = round(module.weight.mean().item(), 5)
     return gains

@@ -19,17 +19,16 @@ from ..corpus.cache import (
 )
 from ..corpus.dataset import Corpus
 from ..corpus.sources import format_source
-from ..corpus.tokenizer_files import adapt_tokenizer_to_clients
 from ..errors import UserError
 from ..model import LanguageModel
 from ..storage.documents import RUN_CONFIG, RUN_SUMMARY, check_settings_match
-from ..storage.files import compute_sha256, write_atomically, write_text_atomically
+from ..storage.files import write_text_atomically
 from ..storage.hub import is_hub_name
-from ..storage.model_sources import describe_origin, resolve_local_model
+from ..storage.init_models import resolve_init
 from ..storage.result_schemas import ResultSummary
 from ..storage.run_directory import RunDirectory, get_run_path
 from ..storage.schemas import JsonObject, RunSummary
-from .models import copy_tokenizer, has_same_vocabulary
+from .models import compute_init_fingerprint, has_same_vocabulary, write_template
 
 
 def get_run_directory(settings: Settings) -> RunDirectory:
@@ -68,10 +67,9 @@ def get_result_settings(settings: Settings, choice: CorpusChoice) -> JsonObject:
     # Runs from before these two settings existed lack them.
     omitted = [key for key in ("weights", "sample_by") if data[key] == CACHE_KEY_SETTINGS[key]]
     omitted += ["preset", "source", "files", "tokenizer"]
-    init = settings.init and compute_sha256(resolve_local_model(settings.init, "init").path / "model.safetensors")[:16]
     return {
         "seed": settings.seed,
-        "init": init,
+        "init": settings.init and compute_init_fingerprint(settings.init),
         "budget": f"{budget.value:.0f}tok" if budget.unit == "tokens" else f"{budget.value:g}s",
         "model": dataclasses.asdict(settings.model),
         "train": dataclasses.asdict(settings.train),
@@ -120,7 +118,7 @@ def initialize_run(
     if summary is not None and summary["data_fingerprint"] != corpus.fingerprint:
         raise make_missing_corpus_error(run, settings, choice, summary["corpus_folder"])
     if summary is None:
-        if run.template_directory.exists() and not has_same_vocabulary(run.template_directory, corpus):
+        if run.template_directory.exists() and not has_same_vocabulary(run.template_directory, settings, corpus):
             raise make_missing_corpus_error(run, settings, choice, "its corpus")
         RUN_SUMMARY.write(run.summary_path, _build_initial_summary(settings, choice, corpus, model))
     config = dataclasses.asdict(settings)
@@ -130,11 +128,7 @@ def initialize_run(
     if choice.is_version1:
         del config["data"]["sample_by"]  # its absence identifies the corpus's version if the summary is lost
     write_text_atomically(run.config_path, yaml.safe_dump(RUN_CONFIG.add_header(config), sort_keys=False))
-    if not run.template_directory.exists():
-        with write_atomically(run.template_directory) as temporary_directory:
-            copy_tokenizer(corpus.tokenizer_directory, temporary_directory, use_prompt_template=model.config.causal)
-            model.config.to_json_file(temporary_directory / "config.json")
-    adapt_tokenizer_to_clients(run.template_directory, corpus.sequence_length)
+    write_template(run.template_directory, model, settings, corpus)
 
 
 def make_missing_corpus_error(run: RunDirectory, settings: Settings, choice: CorpusChoice, location: str) -> UserError:
@@ -166,5 +160,5 @@ def _build_initial_summary(
         data_fingerprint=corpus.fingerprint,
         corpus_folder=str(corpus.directory),
         settings=get_result_settings(settings, choice),
-        origin=describe_origin(settings.init),
+        origin=resolve_init(settings.init).origin if settings.init else None,
     )

@@ -26,7 +26,7 @@ from ..runtime.step_comparison import CheckedStep, RunningStep
 from .checkpoints import StateDicts
 from .gradient_buffer import GradientBuffer, StepTotals
 from .masking import MaskingSpec
-from .models import build_model, get_named_tensors
+from .models import build_model, get_blocks, get_named_tensors
 from .objectives import get_objective_class
 from .token_prediction import MicroBatch
 
@@ -197,7 +197,7 @@ class TrainModule:
         self.graphs = CudaGraphRunner(self.device.torch_device, self.mode.use_cuda_graphs, warm_up_each_shape=False)
         self.optimizers = build_optimizers(
             self.objective.modules,
-            self.model.encoder.blocks,
+            get_blocks(self.model),
             settings.train,
             self.device.precision,
             capturable=self.mode.use_cuda_graphs,
