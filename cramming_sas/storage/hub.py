@@ -1,10 +1,11 @@
 """Hugging Face Hub names, reachability and errors."""
 
 import functools
+import logging
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ def translate_hub_errors(key: str, name: str, remedy: str) -> Iterator[None]:
     """Report a failure to load `name`, a path or a Hub name. While the Hub is unreachable, read only its cache."""
     offline_reason = find_offline_reason() if is_hub_name(name) else None
     try:
-        with _set_offline_mode(bool(offline_reason)):
+        with _use_cache_only() if offline_reason else nullcontext():
             yield
     except UserError:
         raise
@@ -66,16 +67,20 @@ def translate_hub_errors(key: str, name: str, remedy: str) -> Iterator[None]:
 
 
 @contextmanager
-def _set_offline_mode(is_offline: bool) -> Iterator[None]:
+def _use_cache_only() -> Iterator[None]:
     """Without it, the Hub's clients retry each request for half a minute before they fall back to their cache."""
     from huggingface_hub import constants
 
     was_offline = constants.HF_HUB_OFFLINE
-    constants.HF_HUB_OFFLINE = was_offline or is_offline
+    constants.HF_HUB_OFFLINE = True
+    datasets_logger = logging.getLogger("datasets")  # it warns twice for each split that it reads from the cache
+    level = datasets_logger.level
+    datasets_logger.setLevel(logging.ERROR)
     try:
         yield
     finally:
         constants.HF_HUB_OFFLINE = was_offline
+        datasets_logger.setLevel(level)
 
 
 def describe_hub_error(error: BaseException, token_remedy: str = TOKEN_REMEDY) -> str:
