@@ -16,7 +16,8 @@ from rich.text import Text
 logger = logging.getLogger(__name__)
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-FIRST_LOG_DELAY_SECONDS, LOG_INTERVAL_SECONDS = 5, 30
+FIRST_LOG_DELAY_SECONDS = 5
+LOG_INTERVAL_SECONDS = 30
 
 type ProgressCallback = Callable[[float, str], None]  # (completed fraction, details)
 type TextTable = list[list[str]]  # the header, then the rows

@@ -32,7 +32,9 @@ class Interrupted(Exception):
 def make_unknown_name_error(kind: str, name: str, known_names: Iterable[str]) -> UserError:
     """List the valid names if there are few and none is close to `name`. Otherwise suggest the nearest."""
     choices = list(known_names)
-    count, cutoff = (3, 0.0) if len(choices) > MAX_LISTED_CHOICES else (1, 0.6)
+    can_list_choices = len(choices) <= MAX_LISTED_CHOICES
+    count = 1 if can_list_choices else 3
+    cutoff = 0.6 if can_list_choices else 0.0
     nearest = [choice for choice in choices if choice.endswith(f".{name}")]
     if nearest := nearest or difflib.get_close_matches(name.lower(), choices, count, cutoff):
         return UserError(f"Unknown {kind} '{name}'. Did you mean {' or '.join(map(repr, nearest))}?")

@@ -96,7 +96,8 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def do_POST(self):
-        route, hub = ROUTE.fullmatch(urlsplit(self.path).path), self.server
+        route = ROUTE.fullmatch(urlsplit(self.path).path)
+        hub = self.server
         if route["action"] == "paths-info":
             return self.do_GET()
         body = self.rfile.read(int(self.headers["Content-Length"]))

@@ -13,6 +13,7 @@ from ..config.loading import parse_overrides
 from ..config.reference import format_overrides
 from ..config.schema import Settings
 from ..config.sweep import Experiment, list_experiments
+from ..config.task_files import list_task_settings
 from ..config.units import format_count, format_duration, parse_amount
 from ..config.validation import validate_settings
 from ..console import TextTable, format_text_table
@@ -129,14 +130,21 @@ def _plan_finetuning(settings: Settings) -> Plan:
     config = ModelLoader(name, resolve_model(settings.checkpoint), settings.trust_remote_code).load_config()
     with translate_load_errors(name), torch.device("meta"):
         parameter_count = AutoModel.from_config(config, trust_remote_code=settings.trust_remote_code).num_parameters()
-    result = Plan([settings], data=_describe_tasks(settings, measure_tasks(settings)))
+    result = Plan([settings])
     result.estimates = {"parameters": f"{parameter_count:,}", "device": _describe_device(build_runtime(settings))}
     run = get_results_directory(settings)
-    result.disk_bytes[run.glue_directory] = estimate_finetuning_bytes(settings, run, parameter_count * BYTES_PER_WEIGHT)
+    model_bytes = parameter_count * BYTES_PER_WEIGHT
+    for task_settings in list_task_settings(settings):
+        result.data += _describe_tasks(task_settings, measure_tasks(task_settings))
+        result.disk_bytes[run.glue_directory] += estimate_finetuning_bytes(task_settings, run, model_bytes)
     return result
 
 
 def _plan_experiments(experiments: list[Experiment], tokens_per_second: float | None) -> Plan:
+    experiments = [
+        Experiment(pretraining, [task for each in finetunings for task in list_task_settings(each)])
+        for pretraining, finetunings in experiments
+    ]
     runs = [experiment.pretraining for experiment in experiments]
     for settings in runs:
         validate_run(settings)
@@ -147,7 +155,7 @@ def _plan_experiments(experiments: list[Experiment], tokens_per_second: float | 
 
     result = Plan(runs)
     result.estimates["device"] = (
-        _describe_device(runtime) if runtime else f"one with an assumed speed of {format_count(max(speeds))} tokens/s"
+        _describe_device(runtime) if runtime else f"not measured; assuming {format_count(max(speeds))} tokens/s"
     )
     _add_preparation(result, list(zip(runs, corpora, strict=True)), world_size)
     task_sizes: dict[str, dict[str, TaskSize]] = {}

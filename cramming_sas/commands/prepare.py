@@ -1,13 +1,15 @@
 """The `prepare` command: fill the caches, so that later commands need no network."""
 
 import functools
+import itertools
 import logging
 import os
 
-from ..config.finetuning_schema import GlueSettings
+from ..config.finetuning_schema import GlueSettings, TaskSettings
 from ..config.loading import load_settings, parse_overrides
 from ..config.schema import Settings
 from ..config.sweep import list_experiments
+from ..config.task_files import list_task_settings
 from ..config.validation import validate_settings
 from ..console import show_progress
 from ..corpus import cache
@@ -34,11 +36,8 @@ def prepare_study(*arguments: str, tokens_per_second: float | None = None) -> li
     """Prepare each corpus that `compare` reads with these arguments, and download its tasks and models."""
     runs, finetunings = list_prepared_runs(*arguments)
     group = _build_process_group()
-    # A study's `checkpoint` is a run's directory, which may not exist yet.
-    models = {each.init: each for each in runs} if runs else {each.checkpoint: each for each in finetunings}
-    for name, settings in models.items():
-        if name and is_hub_name(name):
-            group.run_on_main_process(functools.partial(_download_model, name, settings.trust_remote_code))
+    if not runs:
+        group.run_on_main_process(lambda: _download_model(finetunings[0]))
     glue_error = group.run_on_main_process(lambda: _download_tasks(finetunings))
     corpora = _prepare_corpora(runs, tokens_per_second, group)
     if glue_error:
@@ -84,16 +83,18 @@ def _verify_stored_shards(settings: Settings, key: str, target_tokens: int | Non
                 report_progress(number / len(corpus.shards), shard["file"])
 
 
-def _download_model(name: str, trust_remote_code: bool) -> None:
-    """Load it as fine-tuning does, which caches exactly the files that are needed."""
+def _download_model(settings: Settings) -> None:
+    """Load a Hub `checkpoint` as fine-tuning does, which caches exactly the files that are needed."""
+    if not is_hub_name(name := str(settings.checkpoint)):
+        return
     from transformers import AutoModel
 
     from ..finetuning.loading import ModelLoader, translate_load_errors
 
-    loader = ModelLoader(name, resolve_model(name), trust_remote_code)
+    loader = ModelLoader(name, resolve_model(name), settings.trust_remote_code)
     loader.load_tokenizer()
     with translate_load_errors(name):
-        AutoModel.from_pretrained(name, config=loader.load_config(), trust_remote_code=trust_remote_code)
+        AutoModel.from_pretrained(name, config=loader.load_config(), trust_remote_code=settings.trust_remote_code)
     logger.info("Model: %s", name)
 
 
@@ -102,11 +103,12 @@ def _download_tasks(finetunings: list[Settings]) -> UserError | None:
     from ..finetuning.data import load_tasks
 
     default_glue_error = None
-    for settings in {repr((each.glue, each.task)): each for each in finetunings}.values():
+    distinct = {repr((each.glue, each.task, each.tasks)): each for each in finetunings}.values()
+    for settings in itertools.chain.from_iterable(map(list_task_settings, distinct)):
         try:
             logger.info("Tasks: %s", ", ".join(data.task.title for data in load_tasks(settings)))
         except UserError as error:
-            if settings.task.train_file or settings.glue.source != GlueSettings.source:
+            if settings.task != TaskSettings() or settings.glue.source != GlueSettings.source:
                 raise
             default_glue_error = error
     return default_glue_error

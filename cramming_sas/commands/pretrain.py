@@ -10,15 +10,11 @@ from ..config.schema import Settings
 from ..config.units import format_count, format_duration
 from ..config.validation import validate_settings
 from ..errors import Diverged
-from ..kernels.selection import describe_backend, reject_triton_backend
+from ..kernels.selection import reject_triton_backend
 from ..pretraining.corpus_sizing import open_run_corpus, warn_if_corpus_is_short
 from ..pretraining.metrics import MetricsLogger, check_trackers_installed
 from ..pretraining.models import create_initial_model, validate_model
-from ..pretraining.run import (
-    get_run_directory,
-    initialize_run,
-    read_matching_summary,
-)
+from ..pretraining.run import get_run_directory, initialize_run, read_matching_summary
 from ..pretraining.train_module import SecondsPerSequence, TrainModule, find_backend_limitation
 from ..pretraining.trainer import Trainer
 from ..runtime.setup import build_runtime
@@ -93,7 +89,7 @@ def _warm_up(module: TrainModule) -> SecondsPerSequence:
     logger.info(
         "%s, %s parameters, on %d × %s, %s, %s. Warming up.",
         *(module.settings.block, format_count(module.model.num_parameters()), module.distributed.world_size),
-        *(module.device.name, module.device.precision, describe_backend(module.backend.name, module.is_compiled)),
+        *(module.device.name, module.device.precision, module.mode),
     )
     return module.warm_up()
 

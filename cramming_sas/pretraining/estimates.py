@@ -26,6 +26,8 @@ RUN_BYTES_PER_WEIGHT = (1 + 5 * 3) * BYTES_PER_WEIGHT
 STATE_BYTES_PER_WEIGHT = 4 * BYTES_PER_WEIGHT + 2
 # Fitted to the peak memory of the torch backend at size=base in bf16 on an H100.
 ACTIVATIONS_PER_ELEMENT = 17
+SHORT_MEASUREMENT_SECONDS = 0.3
+SHORT_MEASUREMENT_REPEATS = 3
 CPU_TIMED_LAYERS = 2
 CPU_TIMED_TOKENS = 512
 
@@ -66,9 +68,15 @@ def measure_tokens_per_second(settings: Settings) -> float:
     """Time the forward and backward passes of all ranks. Optimizer steps and validation only lower the speed."""
     runtime = build_runtime(settings)
     logger.info("Measuring the speed of %s on %s", settings.block, runtime.device.name)
-    timings = TrainModule(build_model(settings, settings.model.vocab_size), 0, settings, runtime).warm_up()
+    module = TrainModule(build_model(settings, settings.model.vocab_size), 0, settings, runtime)
+    seconds = module.warm_up().training
+    # Another process can stall a short measurement, and a speed that is too low would make the run repeat its data.
+    if seconds * module.micro_batch_size < SHORT_MEASUREMENT_SECONDS:
+        for _ in range(SHORT_MEASUREMENT_REPEATS):
+            seconds = min(seconds, module.warm_up().training)
+    del module
     clear_device_cache(garbage_collection=True)
-    return runtime.distributed.world_size * settings.data.row_length / timings.training
+    return runtime.distributed.world_size * settings.data.row_length / seconds
 
 
 def estimate_speeds(runs: list[Settings], max_tokens_per_second: float | None) -> list[float]:

@@ -31,7 +31,8 @@ class DistributedContext:
             stop_when_launcher_exits()
         # `Accelerator` would fix one precision for the life of the process, and a notebook may use several.
         self.torch_device: torch.device = PartialState(cpu=not has_gpu).device if use_gpu else torch.device("cpu")
-        self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.world_size = dist.get_world_size() if dist.is_initialized() else 1
         self.is_main_process = self.rank == 0
         if self.world_size > 1:
             _get_cpu_group()

@@ -26,10 +26,10 @@ def defer_stop_signals() -> Iterator[threading.Event]:
 
 def stop_when_launcher_exits() -> None:
     """torchrun starts each rank in its own session, so a rank outlives a launcher that a signal has killed."""
-    launcher_id = os.getppid()
+    launcher_pid = os.getppid()
 
     def watch_launcher() -> None:
-        while os.getppid() == launcher_id:
+        while os.getppid() == launcher_pid:
             time.sleep(LAUNCHER_POLL_SECONDS)
         os.kill(os.getpid(), signal.SIGTERM)
 

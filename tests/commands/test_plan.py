@@ -92,7 +92,8 @@ def test_step_estimate_follows_the_batch_ramp(small_run_arguments, finished_run)
 
 
 def test_estimates_include_the_generator_of_replaced_token_detection():
-    plain, detecting = make_train_module(), make_train_module("train.detection_weight=1")
+    plain = make_train_module()
+    detecting = make_train_module("train.detection_weight=1")
     flop_ratio = estimate_flops_per_token(detecting.settings) / estimate_flops_per_token(plain.settings)
     assert flop_ratio == pytest.approx(count_flops_per_token(detecting) / count_flops_per_token(plain), rel=0.25)
     size_ratio = len(detecting.gradient_buffer.gradients) / len(plain.gradient_buffer.gradients)
@@ -132,7 +133,8 @@ def test_dry_run_of_the_other_commands(small_run_arguments, corpus, finished_run
 @pytest.mark.gpu
 def test_memory_estimate_is_near_the_peak_on_a_gpu(tmp_path):
     settings = load_settings(f"out={tmp_path}", "compile=false")
-    runtime, result = build_runtime(settings), plan(settings)
+    runtime = build_runtime(settings)
+    result = plan(settings)
     assert "GPU memory: about" in result.render()
     estimated_bytes = estimate_memory_bytes(settings, runtime)
     assert 0.3 < estimated_bytes / runtime.device.get_peak_memory_bytes() < 3
@@ -142,3 +144,13 @@ def test_dry_run_of_a_users_task(finished_run, tmp_path, capsys):
     (tmp_path / "t.csv").write_text("text,label\n" + "".join(f"text {index},{index % 2}\n" for index in range(20)))
     assert cli.main(["finetune", f"checkpoint={finished_run}", f"task.train_file={tmp_path}/t.csv", "--dry-run"]) == 0
     assert f"data: 18 training examples of {tmp_path}/t.csv" in capsys.readouterr().out
+
+
+def test_task_files_are_counted(small_run_arguments, tmp_path):
+    for name, row_count in ("short", 20), ("long", 40):
+        rows = "".join(f"text {index},{index % 2}\n" for index in range(row_count))
+        (tmp_path / f"{name}.csv").write_text(f"text,label\n{rows}")
+        (tmp_path / f"{name}.yaml").write_text(f"train_file: {name}.csv")
+    tasks = f"tasks=[{tmp_path}/short.yaml,{tmp_path}/long.yaml]"
+    result = plan_study(*small_run_arguments, "block=sas", tasks, f"out={tmp_path / 'study'}", tokens_per_second=100)
+    assert [line.split()[0] for line in result.data[-2:]] == ["18", "36"] and result.seconds["fine-tuning"] > 0

@@ -24,7 +24,8 @@ from tests.helpers import read_json, read_metrics, read_weights, wait_for_step
 
 
 def test_run_directory(finished_run, small_run_arguments):
-    summary, lines = read_json(finished_run / "summary.json"), read_metrics(finished_run)
+    summary = read_json(finished_run / "summary.json")
+    lines = read_metrics(finished_run)
     assert (summary["status"], summary["block"], summary["tokens"]) == ("finished", "sas_p", 8000)
     assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
     assert [line["tokens"] for line in lines] == list(itertools.accumulate(16 * line["batch_size"] for line in lines))
@@ -54,7 +55,7 @@ def test_finished_run_is_not_repeated_and_other_settings_are_rejected(
     assert (finished_run / "summary.json").read_bytes() == before
 
 
-def test_no_budget_gives_the_initial_weights_and_a_separate_table_row(finished_run, small_run_arguments, tmp_path):
+def test_zero_budget_gives_the_initial_weights_and_a_separate_table_row(finished_run, small_run_arguments, tmp_path):
     arguments = (
         *small_run_arguments,
         "blocks=[pre_ln]",
@@ -95,9 +96,9 @@ def test_corpus_too_small_for_one_batch(small_run_arguments, tmp_path):
 @pytest.fixture
 def _use_simulated_clock(monkeypatch):
     """A sequence takes a second to train on and half a second to validate."""
-    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    for module in "budget", "train_module":
-        monkeypatch.setattr(f"cramming_sas.pretraining.{module}.time", clock)
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, perf_counter=lambda: clock.now)
+    for module in "pretraining.budget", "runtime.profiling":
+        monkeypatch.setattr(f"cramming_sas.{module}.time", clock)
     for name, seconds in ("accumulate_gradients", 1.0), ("_validate_micro_batch", 0.5):
 
         def advance_clock(self, sequences, *rest, original=getattr(TrainModule, name), seconds=seconds):  # noqa: B008
@@ -120,16 +121,17 @@ def test_timed_run_ends_its_schedule_on_time(small_run_arguments, tmp_path, batc
 
 def stop_before_steps(monkeypatch, steps):
     """Request a stop once in each of these steps, after its first micro-batch."""
-    pending, original = set(steps), Trainer.train_step
+    pending = set(steps)
+    original = Trainer.train_step
 
-    def step(self, should_stop):
+    def train_step(self, should_stop):
         if self.state.step not in pending:
             return original(self, should_stop)
         pending.remove(self.state.step)
-        answers = itertools.chain([False], itertools.repeat(True))
-        return original(self, lambda: next(answers))
+        stop_flags = itertools.chain([False], itertools.repeat(True))
+        return original(self, lambda: next(stop_flags))
 
-    monkeypatch.setattr(Trainer, "train_step", step)
+    monkeypatch.setattr(Trainer, "train_step", train_step)
 
 
 @settings(max_examples=4)
@@ -260,7 +262,8 @@ def test_zeroed_shard_is_not_trained_on(small_run_arguments, corpus, tmp_path):
 def test_slow_verification_delays_checkpoints_but_not_training(
     small_run_arguments, corpus, finished_run, tmp_path, monkeypatch
 ):
-    copy, run = shutil.copytree(corpus.directory, tmp_path / "copy"), tmp_path / "run"
+    copy = shutil.copytree(corpus.directory, tmp_path / "copy")
+    run = tmp_path / "run"
     settings = load_settings(*small_run_arguments, f"data.source={copy}", f"out={run}", "save_every=500tok")
     (copy / "shard-00000.npy").write_bytes(bytes(corpus.shards[0]["bytes"]))
     verify_shards = ShardVerifier._verify_shards
@@ -288,11 +291,9 @@ def test_resume_after_corrupt_summary(small_run_arguments, finished_run, tmp_pat
     (tmp_path / "summary.json").unlink()
     with pytest.raises(UserError, match=r"train.lr: stored 0.003, requested 0.01"):
         pretrain(load_settings(*small_run_arguments, f"out={tmp_path}", "train.lr=0.01"))
-    first_line, summary, expected = (
-        read_metrics(tmp_path)[0],
-        pretrain(settings),
-        read_json(finished_run / "summary.json"),
-    )
+    first_line = read_metrics(tmp_path)[0]
+    summary = pretrain(settings)
+    expected = read_json(finished_run / "summary.json")
     assert summary.keys() == expected.keys() and read_metrics(tmp_path)[0] == first_line
     assert all(summary[key] == expected[key] for key in ("status", "tokens", "val_loss", "settings", "backend"))
     torch.testing.assert_close(read_weights(tmp_path), read_weights(finished_run), atol=0, rtol=0)

@@ -16,34 +16,35 @@ from cramming_sas.pretraining.train_module import TrainModule
 from cramming_sas.pretraining.trainer import Trainer
 from tests.helpers import read_json, read_metrics, read_weights, start_command, wait_for_exit, wait_for_step
 
-LONGER = "budget=40ktok", "save_every=4ktok"
+LONG_RUN_ARGUMENTS = "budget=40ktok", "save_every=4ktok"
 
 
 @pytest.fixture(scope="module")
 def reference_run(small_run_arguments, tmp_path_factory):
     out = tmp_path_factory.mktemp("reference")
-    assert wait_for_exit(start_command("pretrain", *small_run_arguments, *LONGER, f"out={out}")) == 0
+    assert wait_for_exit(start_command("pretrain", *small_run_arguments, *LONG_RUN_ARGUMENTS, f"out={out}")) == 0
     return out
 
 
 @pytest.fixture
 def run(small_run_arguments, tmp_path):
     class Run:
-        out, output = tmp_path / "run", tmp_path / "output"
+        out = tmp_path / "run"
+        output = tmp_path / "output"
 
-        def start(self, *arguments, setup=None):
+        def start_process(self, *arguments, setup=None):
             return start_command(
                 "pretrain",
                 *small_run_arguments,
-                *LONGER,
+                *LONG_RUN_ARGUMENTS,
                 f"out={self.out}",
                 *arguments,
                 output=self.output,
                 setup=setup,
             )
 
-        def finish(self, *arguments, setup=None):
-            return wait_for_exit(self.start(*arguments, setup=setup))
+        def run_until_exit(self, *arguments, setup=None):
+            return wait_for_exit(self.start_process(*arguments, setup=setup))
 
         def read_summary(self):
             return read_json(self.out / "summary.json")
@@ -51,7 +52,7 @@ def run(small_run_arguments, tmp_path):
         def list_checkpoints(self):
             return sorted((self.out / "checkpoints").iterdir())
 
-        def assert_equals(self, other):
+        def assert_same_result(self, other):
             torch.testing.assert_close(read_weights(self.out), read_weights(other), atol=0, rtol=0)
             actual, expected = ([line | {"seconds": 0} for line in read_metrics(out)] for out in (self.out, other))
             assert actual == expected
@@ -59,23 +60,24 @@ def run(small_run_arguments, tmp_path):
     return Run()
 
 
-def signal_at_call(owner, name, call, number):
-    """Make this process send itself a signal just after the given call of `owner.name`."""
+def install_signal_hook(owner, name, call_count, signal_number):
+    """Make this process send itself a signal just after call number `call_count` of `owner.name`."""
     owner = {"module": TrainModule, "checkpoints": checkpoints, "trainer": Trainer}[owner]
-    original, calls = getattr(owner, name), []
+    original = getattr(owner, name)
+    calls = []
 
-    def wrapped(*arguments, **keywords):
+    def call_and_signal(*arguments, **keywords):
         result = original(*arguments, **keywords)
         calls.append(None)
-        if len(calls) == call:
-            os.kill(os.getpid(), number)
+        if len(calls) == call_count:
+            os.kill(os.getpid(), signal_number)
         return result
 
-    setattr(owner, name, wrapped)
+    setattr(owner, name, call_and_signal)
 
 
-def make_signal_hook(owner, name, call, number=signal.SIGKILL):
-    return functools.partial(signal_at_call, owner, name, call, number)
+def make_signal_hook(owner, name, call_count, signal_number=signal.SIGKILL):
+    return functools.partial(install_signal_hook, owner, name, call_count, signal_number)
 
 
 def test_resume_after_sigkill_at_each_critical_point(run, reference_run):
@@ -87,37 +89,40 @@ def test_resume_after_sigkill_at_each_critical_point(run, reference_run):
         make_signal_hook("trainer", "export_model", 1),  # between the model and the summary
     ]
     for hook in hooks:
-        assert run.finish(setup=hook) == -signal.SIGKILL
+        assert run.run_until_exit(setup=hook) == -signal.SIGKILL
         assert run.read_summary()["status"] == "unfinished"
-    assert run.finish() == 0
-    run.assert_equals(reference_run)
+    assert run.run_until_exit() == 0
+    run.assert_same_result(reference_run)
     assert len(run.list_checkpoints()) <= 3 and not list(run.out.rglob("*.partial"))
 
 
-def test_killed_from_outside_twice(run, reference_run):
+def test_resume_after_two_external_sigkills(run, reference_run):
     for step in 45, 100:
-        process = run.start()
+        process = run.start_process()
         wait_for_step(run.out, step)
         process.kill()
         assert wait_for_exit(process) == -signal.SIGKILL
-    assert run.finish() == 0
-    run.assert_equals(reference_run)
+    assert run.run_until_exit() == 0
+    run.assert_same_result(reference_run)
 
 
 def test_signals_save_and_exit_as_unfinished(run, reference_run):
-    for number in signal.SIGTERM, signal.SIGUSR1, signal.SIGINT:
-        assert run.finish(setup=make_signal_hook("module", "accumulate_gradients", 40, number)) == cli.EXIT_INTERRUPTED
+    for signal_number in signal.SIGTERM, signal.SIGUSR1, signal.SIGINT:
+        assert (
+            run.run_until_exit(setup=make_signal_hook("module", "accumulate_gradients", 40, signal_number))
+            == cli.EXIT_INTERRUPTED
+        )
         assert run.read_summary()["status"] == "unfinished" and not (run.out / "model").exists()
         assert run.list_checkpoints()[-1].name == f"step-{len(read_metrics(run.out)):08}"
-    assert run.finish() == 0
-    run.assert_equals(reference_run)
+    assert run.run_until_exit() == 0
+    run.assert_same_result(reference_run)
     assert "Traceback" not in run.output.read_text()
 
 
 def test_clock_resumes_from_the_checkpoint(run):
-    assert run.finish("budget=3s", setup=make_signal_hook("module", "step_optimizers", 60)) == -signal.SIGKILL
+    assert run.run_until_exit("budget=3s", setup=make_signal_hook("module", "step_optimizers", 60)) == -signal.SIGKILL
     saved = read_json(run.list_checkpoints()[-1] / "state.json")
-    assert run.finish("budget=3s") == 0
+    assert run.run_until_exit("budget=3s") == 0
     lines = read_metrics(run.out)
     assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
     assert [line["seconds"] for line in lines] == sorted(line["seconds"] for line in lines)
@@ -125,7 +130,7 @@ def test_clock_resumes_from_the_checkpoint(run):
 
 
 def test_suspension_is_outside_the_budget(run):
-    process = run.start("budget=2s")
+    process = run.start_process("budget=2s")
     wait_for_step(run.out, 5)
     os.kill(process.pid, signal.SIGSTOP)
     time.sleep(2.5)
@@ -135,7 +140,7 @@ def test_suspension_is_outside_the_budget(run):
     assert max(after - before for before, after in itertools.pairwise(progress)) < 0.4
 
 
-def flip_a_byte(path):
+def flip_bit(path):
     content = bytearray(path.read_bytes())
     content[-5] ^= 1
     path.write_bytes(content)
@@ -143,23 +148,24 @@ def flip_a_byte(path):
 
 @pytest.mark.parametrize("file", ["optimizer.safetensors", "state.json", "checkpoint.json"])
 def test_corrupt_checkpoint_falls_back_and_is_kept(run, reference_run, file):
-    run.finish(setup=make_signal_hook("module", "step_optimizers", 80))
+    run.run_until_exit(setup=make_signal_hook("module", "step_optimizers", 80))
     newest = run.list_checkpoints()[-1]
-    flip_a_byte(newest / file)
+    flip_bit(newest / file)
     corrupt_bytes = (newest / file).read_bytes()
-    assert run.finish() == 0
-    run.assert_equals(reference_run)
+    assert run.run_until_exit() == 0
+    run.assert_same_result(reference_run)
     assert "is corrupt" in run.output.read_text()
     assert (newest.with_suffix(".damaged-1") / file).read_bytes() == corrupt_bytes
 
 
 def test_run_does_not_restart_when_every_checkpoint_is_corrupt(run):
-    run.finish(setup=make_signal_hook("module", "step_optimizers", 80))
-    before, steps = run.list_checkpoints(), len(read_metrics(run.out))
+    run.run_until_exit(setup=make_signal_hook("module", "step_optimizers", 80))
+    before = run.list_checkpoints()
+    step_count = len(read_metrics(run.out))
     for checkpoint in before:
         (checkpoint / "model.safetensors").unlink()
-    assert run.finish() == cli.EXIT_USER_ERROR
-    assert (run.list_checkpoints(), len(read_metrics(run.out))) == (before, steps)
+    assert run.run_until_exit() == cli.EXIT_USER_ERROR
+    assert (run.list_checkpoints(), len(read_metrics(run.out))) == (before, step_count)
 
 
 def limit_file_size():
@@ -167,28 +173,29 @@ def limit_file_size():
 
 
 def test_full_disk_keeps_the_last_valid_checkpoint(run, reference_run):
-    run.finish(setup=make_signal_hook("module", "step_optimizers", 80))
+    run.run_until_exit(setup=make_signal_hook("module", "step_optimizers", 80))
     before = run.list_checkpoints()
-    assert run.finish(setup=limit_file_size) == cli.EXIT_USER_ERROR
+    assert run.run_until_exit(setup=limit_file_size) == cli.EXIT_USER_ERROR
     assert run.list_checkpoints() == before and run.read_summary()["status"] == "unfinished"
     assert "Cannot save a checkpoint" in run.output.read_text() and "Free disk space" in run.output.read_text()
-    assert run.finish() == 0
-    run.assert_equals(reference_run)
+    assert run.run_until_exit() == 0
+    run.assert_same_result(reference_run)
 
 
 def test_second_process_on_a_run_is_rejected(run):
-    first = run.start("budget=1h")
+    first = run.start_process("budget=1h")
     wait_for_step(run.out, 1)
-    assert run.finish("budget=1h") == cli.EXIT_USER_ERROR
+    assert run.run_until_exit("budget=1h") == cli.EXIT_USER_ERROR
     assert "Another process has locked" in run.output.read_text() and first.is_alive()
     first.terminate()
     assert wait_for_exit(first) == cli.EXIT_INTERRUPTED
 
 
 def inject_numerical_error(error, steps):
-    original, calls = TrainModule.step_optimizers, []
+    original = TrainModule.step_optimizers
+    calls = []
 
-    def update(self, *arguments, **keywords):
+    def step_with_error(self, *arguments, **keywords):
         calls.append(None)
         embedding = self.model.encoder.embed_tokens.weight
         if len(calls) in steps and error == "gradient":
@@ -197,18 +204,18 @@ def inject_numerical_error(error, steps):
             embedding.data *= error
         return original(self, *arguments, **keywords)
 
-    TrainModule.step_optimizers = update
+    TrainModule.step_optimizers = step_with_error
 
 
-def test_bad_gradient_skips_its_step(run):
-    assert run.finish(setup=functools.partial(inject_numerical_error, "gradient", {30, 31})) == 0
+def test_non_finite_gradient_skips_its_step(run):
+    assert run.run_until_exit(setup=functools.partial(inject_numerical_error, "gradient", {30, 31})) == 0
     assert (run.read_summary()["skipped_steps"], run.read_summary()["rollbacks"]) == (2, 0)
     assert [line["step"] for line in read_metrics(run.out) if line["grad_norm"] is None] == [30, 31]
 
 
 @pytest.mark.parametrize("factor", [torch.nan, 1000.0])
 def test_divergence_rolls_back_past_newer_checkpoints(run, reference_run, factor):
-    assert run.finish("save_every=500tok", setup=functools.partial(inject_numerical_error, factor, {90})) == 0
+    assert run.run_until_exit("save_every=500tok", setup=functools.partial(inject_numerical_error, factor, {90})) == 0
     assert run.read_summary()["rollbacks"] == 1 and "rolled back" in table(run.out)
     assert run.read_summary()["val_loss"] < read_json(reference_run / "summary.json")["val_loss"] + 0.5
     assert [line["tokens"] for line in read_metrics(run.out)] == [
@@ -219,27 +226,29 @@ def test_divergence_rolls_back_past_newer_checkpoints(run, reference_run, factor
 @pytest.mark.parametrize("steps", [{40, 100}, {245}], ids=["twice", "just-before-the-end"])
 def test_diverged_run_is_never_exported(run, steps):
     for _ in range(2):
-        assert run.finish(setup=functools.partial(inject_numerical_error, torch.nan, steps)) == cli.EXIT_USER_ERROR
+        assert (
+            run.run_until_exit(setup=functools.partial(inject_numerical_error, torch.nan, steps)) == cli.EXIT_USER_ERROR
+        )
         assert run.read_summary()["status"] == "diverged" and not (run.out / "model").exists()
     assert "not finite" in run.output.read_text()
 
 
 def test_rollback_that_would_lose_most_of_the_run_is_divergence(run):
     assert (
-        run.finish("save_every=1h", setup=functools.partial(inject_numerical_error, torch.nan, {200}))
+        run.run_until_exit("save_every=1h", setup=functools.partial(inject_numerical_error, torch.nan, {200}))
         == cli.EXIT_USER_ERROR
     )
     assert run.read_summary()["status"] == "diverged"
 
 
-def signal_while_exporting():
+def install_export_signal_hook():
     export = Trainer.export_model
     Trainer.export_model = lambda *arguments: (signal.raise_signal(signal.SIGTERM), export(*arguments))
 
 
-def test_signal_at_the_very_end_stops_compare(small_run_arguments, tmp_path):
+def test_signal_during_export_stops_compare(small_run_arguments, tmp_path):
     process = start_command(
-        "compare", *small_run_arguments, "blocks=[sas,pre_ln]", f"out={tmp_path}", setup=signal_while_exporting
+        "compare", *small_run_arguments, "blocks=[sas,pre_ln]", f"out={tmp_path}", setup=install_export_signal_hook
     )
     assert wait_for_exit(process) == cli.EXIT_INTERRUPTED and not list(tmp_path.glob("*/glue"))
     assert [read_json(path)["status"] for path in tmp_path.glob("*/summary.json")] == ["finished"]

@@ -16,7 +16,7 @@ from cramming_sas.runtime import distributed, launcher
 from tests.helpers import PROCESSES, read_json, read_metrics, read_weights, start_command, wait_for_exit, wait_for_step
 
 needs_device_per_rank = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="it needs a device for each rank")
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+LOOPBACK_ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
 # With the paper's 1e-12, Adam turns the rounding noise in a gradient that should be zero into a full step.
 LARGE_EPSILON = "train.eps=1e-6"
 
@@ -27,7 +27,7 @@ def find_free_port():
 
 
 def make_rank_environments():
-    common = LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": find_free_port(), "WORLD_SIZE": "2"}
+    common = LOOPBACK_ENVIRONMENT | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": find_free_port(), "WORLD_SIZE": "2"}
     return [common | {"RANK": rank, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": "2"} for rank in "01"]
 
 
@@ -41,7 +41,7 @@ def wait_for_exits(processes):
 
 @pytest.fixture(scope="module")
 def single_rank_run(small_run_arguments, tmp_path_factory):
-    out = tmp_path_factory.mktemp("alone")
+    out = tmp_path_factory.mktemp("single_rank")
     assert (
         wait_for_exit(start_command("pretrain", *small_run_arguments, LARGE_EPSILON, "budget=20ktok", f"out={out}"))
         == 0
@@ -61,7 +61,7 @@ def assert_same_training(out, single_rank_run):
 
 @needs_device_per_rank
 def test_two_ranks_make_the_same_updates_as_one(small_run_arguments, single_rank_run, tmp_path, monkeypatch):
-    for name, value in LOOPBACK.items():
+    for name, value in LOOPBACK_ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
     torchrun = f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {find_free_port()}"
     command = [
@@ -88,7 +88,7 @@ def test_sigusr1_to_the_launcher_saves_and_ends_the_ranks(small_run_arguments, t
     command = f"-m {launcher} --master-addr 127.0.0.1 --master-port {find_free_port()} -m cramming_sas pretrain".split()
     arguments = *small_run_arguments, "budget=1h", f"out={tmp_path}"
     with subprocess.Popen(
-        [sys.executable, *command, *arguments], env=os.environ | LOOPBACK, stderr=subprocess.PIPE
+        [sys.executable, *command, *arguments], env=os.environ | LOOPBACK_ENVIRONMENT, stderr=subprocess.PIPE
     ) as process:
         wait_for_step(tmp_path, 3)
         process.send_signal(signal.SIGUSR1)
@@ -100,7 +100,7 @@ def test_sigusr1_to_the_launcher_saves_and_ends_the_ranks(small_run_arguments, t
 @pytest.mark.parametrize(
     ("script", "expected"), [("kill -TERM $PPID; sleep 9", 75), ("exit 75", 75), ("exit 2", 2), ("true", 0)]
 )
-def test_launcher_exits_as_its_ranks_do(script, expected):
+def test_launcher_returns_the_exit_status_of_its_ranks(script, expected):
     arguments = ["--master-addr", "127.0.0.1", "--master-port", find_free_port(), "--no-python", "sh", "-c", script]
     process = PROCESSES.Process(target=run_launcher, args=[arguments])
     process.start()
@@ -132,13 +132,14 @@ def expect_half_of_the_lanes():
 
 
 def simulate_gpu_and_check_backend():
-    """Stands in for accelerate on a GPU machine, where it starts NCCL unless a process group exists."""
+    """Mock accelerate on a GPU machine, where it starts NCCL unless a process group exists."""
 
     def build_state(cpu):
         assert not cpu and torch.distributed.get_backend() == "gloo"
         return SimpleNamespace(device=torch.device("cpu"))
 
-    distributed.check_cuda_availability, distributed.PartialState = lambda: True, build_state
+    distributed.check_cuda_availability = lambda: True
+    distributed.PartialState = build_state
     distributed.DistributedContext().barrier()
 
 
@@ -170,7 +171,8 @@ build_runtime(load_settings()).distributed.barrier()
 
 def test_gloo_threads_exit_before_interpreter_shutdown():
     """A surviving gloo thread can abort the process after the run has finished."""
-    command, no_gpu = [sys.executable, "-c", COUNT_THREADS_AT_EXIT], os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-c", COUNT_THREADS_AT_EXIT]
+    no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     ranks = [
         subprocess.Popen(command, env=no_gpu | environment, stdout=subprocess.PIPE)
         for environment in make_rank_environments()

@@ -1,4 +1,5 @@
 import socket
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import HfApi, constants, hf_hub_download
@@ -57,13 +58,13 @@ def test_missing_dataset_names_the_token(hub):
         datasets.load_dataset("nobody/nothing")
 
 
-def test_unreachable_hub_falls_back_to_the_cache_without_retries(repository, monkeypatch, caplog):
+def test_unreachable_hub_falls_back_to_the_cache_without_retries(repository, monkeypatch):
     path = hf_hub_download(repository, "config.json")
     with socket.socket() as closed_port:
         closed_port.bind(("127.0.0.1", 0))  # without listening, so it refuses connections
         endpoint = f"http://127.0.0.1:{closed_port.getsockname()[1]}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr("time.sleep", lambda seconds: pytest.fail("retried"))
+        monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: pytest.fail("retried")))
         with translate_hub_errors("key", repository, ""):
             assert hf_hub_download(repository, "config.json", endpoint=endpoint) == path
         with pytest.raises(OfflineError, match="is unreachable"), translate_hub_errors("key", repository, ""):
