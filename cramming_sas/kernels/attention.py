@@ -7,13 +7,14 @@ import triton
 from torch import Tensor
 
 from .attention_kernels import attention_backward_kernel, attention_forward_kernel, attention_query_backward_kernel
-from .attention_tiles import (
-    AttentionShape,
-)
+from .attention_tiles import AttentionShape
 from .layout import EncoderContext, SequenceLayout
 from .norm import NormOutput
 from .reduction import accumulate_partials
 from .tiles import get_hidden_dtype
+
+SHORT_TILE_SIZE = 32
+TILE_SIZE = 64
 
 
 def compute_attention(
@@ -76,7 +77,7 @@ def _select_tiles(
         # 128 registers per thread let two programs share a multiprocessor. The backward pass would spill.
         tile_size, forward_options, backward_options = 128, {"num_warps": 8, "maxnreg": 128}, {"num_warps": 8}
     else:
-        tile_size = 32 if length <= 32 else 64
+        tile_size = SHORT_TILE_SIZE if length <= SHORT_TILE_SIZE else TILE_SIZE
         forward_options = backward_options = {"num_warps": 4, "num_stages": 2 if padded_head_size <= 64 else 1}
     is_masked = layout.offsets is not None or length % tile_size != 0
     shape = AttentionShape(head_count, head_size, padded_head_size, stride, length, tile_size, is_masked)

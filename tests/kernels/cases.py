@@ -21,13 +21,15 @@ FAST_RECIPE = {"positions": "rotary", "neighbours": 2}
 class RandomBatch:
     """Random sequences with a quarter of their tokens predicted, in the layouts of both backends."""
 
-    def __init__(self, sequence_count, length, has_padding, vocab_size):
+    def __init__(self, lengths, length, vocab_size):
+        sequence_count = len(lengths)
+        has_padding = min(lengths) < length
         output_count = max(length // 4, 1)
         self.input_ids = torch.randint(vocab_size, (sequence_count, length), device=DEVICE)
         self.targets = torch.randint(vocab_size, (sequence_count * output_count,), device=DEVICE)
         self.weights = LOSS_SCALE * torch.rand(len(self.targets), device=DEVICE) / len(self.targets)
         self.output_positions = torch.arange(output_count, device=DEVICE).expand(sequence_count, -1)
-        lengths = torch.randint(output_count if has_padding else length, length + 1, (sequence_count,))
+        lengths = torch.tensor(lengths)
         self.attention_mask = (torch.arange(length) < lengths[:, None]).to(DEVICE) if has_padding else None
         layout = SequenceLayout.from_lengths(lengths, length).map_tensors(lambda tensor: tensor.to(DEVICE))
         self.layout = layout if has_padding else layout._replace(offsets=None)
@@ -100,7 +102,50 @@ class Case:
         shape = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": self.head_count}
         return SasConfig(block=self.block, **shape | {"vocab_size": 101, "num_hidden_layers": 2} | self.config)
 
-    def build_pair(self, precision, sequence_count=2):
+    def build_pair(self, precision, sequence_count=2, lengths=None):
         torch.manual_seed(0)
         pair = ModelPair(config := self.build_config(), precision)
-        return pair, RandomBatch(sequence_count, self.length, self.has_padding, config.vocab_size)
+        min_length = self.length // 4 if self.has_padding else self.length
+        lengths = lengths or torch.randint(min_length, self.length + 1, (sequence_count,)).tolist()
+        return pair, RandomBatch(lengths, self.length, config.vocab_size)
+
+
+def assert_matches_reference(pair, batches):
+    expected_losses = [pair.backpropagate_reference(batch) for batch in batches]
+    total_norm = pair.gradients.norm()
+    expected = pair.pop_gradients()
+    losses = [pair.backpropagate_fused(batch) for batch in batches]
+    torch.testing.assert_close(losses, expected_losses, atol=1e-4, rtol=0)
+    pair.fused_encoder.finish_gradients()
+    for name, gradient in pair.pop_gradients().items():
+        assert (gradient - expected[name]).norm() <= 1e-4 * expected[name].norm() + 1e-6 * total_norm, name
+
+
+def inject_dropout_masks(case, batch, monkeypatch):
+    """Give both backends the same masks. Attention's varies along every dimension, the others by feature."""
+
+    def draw_mask(*shape):
+        return (torch.rand(shape, generator=torch.Generator().manual_seed(0)) >= case.config.get("dropout", 0)).to(
+            DEVICE
+        )
+
+    attention_mask = draw_mask(len(batch.input_ids), case.head_count, case.length, case.length)
+
+    def drop_in_reference(inputs, p=0.5, training=True, inplace=False):
+        # The last layer has only the first queries.
+        mask = attention_mask[:, :, : inputs.shape[2]] if inputs.dim() == 4 else draw_mask(inputs.shape[-1])
+        return inputs * mask / (1 - p) if training and p else inputs
+
+    def attend_in_reference(query, key, value, attn_mask=None, dropout_p=0.0, **_):
+        scores = query @ key.mT * query.shape[-1] ** -0.5
+        scores = scores if attn_mask is None else scores.masked_fill(~attn_mask, -torch.inf)
+        return drop_in_reference(scores.softmax(-1), dropout_p) @ value
+
+    def drop_in_kernels(inputs, probability, _):
+        return drop_in_reference(inputs, probability), draw_mask(inputs.shape[-1]).expand(inputs.shape)
+
+    packed_mask = attention_mask.transpose(1, 2)[batch.attention_mask].reshape(-1, case.head_count, case.length)
+    monkeypatch.setattr(F, "dropout", drop_in_reference)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", attend_in_reference)
+    monkeypatch.setattr(torch, "native_dropout", drop_in_kernels)
+    monkeypatch.setattr(torch.Tensor, "bernoulli_", lambda mask, _: mask.copy_(packed_mask))

@@ -1,5 +1,7 @@
 """Making Triton's interpreter reject what a GPU would not forgive, and making it faster."""
 
+import dataclasses
+
 import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -39,6 +41,9 @@ def instrument_interpreter():
         setattr(interpreter.InterpreterBuilder, name, access_checked)
 
     interpreter.GridExecutor._init_args_hst = start_launch
+    # The interpreter computes each integer operation twice for this, and reports nothing without TRITON_DEBUG.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     interpreter._patch_lang = patch_language_once
     add_bounds_check("create_masked_load", mask_index=1)
     add_bounds_check("create_masked_store", mask_index=2)

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-TESTS = "tests/kernels/test_encoder.py", "tests/kernels/test_dropout.py"
+TESTS = "tests/kernels/test_indexing.py"
 # Mutations that cannot change a result, as (function, expression), each with the reason.
 EQUIVALENT_MUTATIONS = {}
 
@@ -62,7 +62,7 @@ def run_tests(failures_path):
     import pytest
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    os._exit(pytest.main(["-x", "--tb=no", "--assert=plain", "-m", "not gpu", *TESTS], [FailuresFirst(failures_path)]))
+    os._exit(pytest.main(["-x", "--tb=no", "--assert=plain", TESTS], [FailuresFirst(failures_path)]))
 
 
 def do_tests_pass(failures_path):

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from cramming_sas.kernels import cross_entropy
 from tests.helpers import BLOCKS
-from tests.kernels.cases import FAST_RECIPE, Case, RandomBatch
+from tests.kernels.cases import FAST_RECIPE, Case, RandomBatch, assert_matches_reference
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the kernels take only bf16 and fp16")
 
@@ -23,17 +22,6 @@ SHAPE_CASES = [
     Case("v_skipinit", length=70, head_size=96, head_count=1, config={"positions": "rotary", "neighbours": 3}),
     Case(length=512, head_count=1, has_padding=True, config={"num_hidden_layers": 1}),
 ]
-
-
-def assert_matches_reference(pair, batches):
-    expected_losses = [pair.backpropagate_reference(batch) for batch in batches]
-    total_norm = pair.gradients.norm()
-    expected = pair.pop_gradients()
-    losses = [pair.backpropagate_fused(batch) for batch in batches]
-    torch.testing.assert_close(losses, expected_losses, atol=1e-4, rtol=0)
-    pair.fused_encoder.finish_gradients()
-    for name, gradient in pair.pop_gradients().items():
-        assert (gradient - expected[name]).norm() <= 1e-4 * expected[name].norm() + 1e-6 * total_norm, name
 
 
 @interpreted
@@ -56,25 +44,7 @@ def test_outputs_at_all_positions_match_the_reference(block):
 @pytest.mark.parametrize("block", ["sas_p", "pre_ln"])
 def test_gradients_accumulate_over_micro_batches(block):
     pair, batch = Case(block).build_pair("fp32")
-    assert_matches_reference(pair, [batch, RandomBatch(1, 20, True, pair.model.config.vocab_size)])
-
-
-@interpreted
-def test_cross_entropy_spans_several_tiles(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "TILE_COLUMNS", 32)
-    pair, batch = Case().build_pair("fp32")
-    assert_matches_reference(pair, [batch])
-
-
-@interpreted
-@pytest.mark.parametrize("block", ["sas_p", "pre_ln"])
-def test_fp16_hidden_states_hold_values_beyond_the_fp16_range(block):
-    pair, batch = Case(block).build_pair("fp16")
-    with torch.no_grad():
-        pair.model.embedding_norm.weight.mul_(1e5)
-        expected = pair.model(batch.input_ids).last_hidden_state.flatten(0, 1)
-        actual = pair.fused_encoder(batch.packed_ids, batch.layout)
-    assert (actual - expected).norm() < 0.003 * expected.norm()
+    assert_matches_reference(pair, [batch, RandomBatch([13], 20, pair.model.config.vocab_size)])
 
 
 @pytest.mark.gpu
