@@ -86,10 +86,6 @@ def reject_triton_backend(reason: str | None) -> None:
         raise UserError(f"backend=triton, but {reason}. Use backend=auto or backend=torch.")
 
 
-def describe_backend(backend: str, is_compiled: bool) -> str:
-    return str(ExecutionMode(backend, is_compiled))
-
-
 def select_backend(
     requested: str, config: object, runtime: Runtime, sequence_count: int, max_length: int, has_padding: bool = False
 ) -> str:

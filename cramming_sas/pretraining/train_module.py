@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,10 +73,6 @@ class TrainModule:
     def is_compiled(self) -> bool:
         """Whether torch.compile is in use. It falls back to eager mode if it fails."""
         return self.compiler.is_enabled
-
-    @property
-    def backend(self) -> Any:
-        return SimpleNamespace(name=self.mode.backend)
 
     def switch_to_torch(self, cause: str) -> None:
         """Leave the kernels. This resets the optimizers and the objective's modules, so load a checkpoint next."""

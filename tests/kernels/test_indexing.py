@@ -32,7 +32,7 @@ def _use_small_tiles(monkeypatch):
     [
         Case(length=19, head_size=12, has_padding=True, config=ONE_LAYER | FAST_RECIPE | {"dropout": 0.25}),
         Case("pre_ln", length=19, head_size=10, config=ONE_LAYER),
-        Case(length=11, head_size=10, config=ONE_LAYER | {"positions": "rotary", "num_hidden_layers": 2}),
+        Case(length=16, head_size=10, config=ONE_LAYER | {"positions": "rotary", "num_hidden_layers": 2}),
     ],
     ids=str,
 )
