@@ -8,6 +8,8 @@ from cramming_sas import Settings, load_settings
 from cramming_sas.commands.compare import list_runs
 from cramming_sas.config.reference import format_markdown_reference
 from cramming_sas.config.schema import flatten_settings
+from cramming_sas.config.task_files import list_task_settings
+from cramming_sas.pretraining.models import validate_model
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -36,7 +38,21 @@ def test_links_and_settings_in_examples_are_real(page):
         arguments = [
             word
             for word in shlex.split(command.removesuffix('"'))
-            if re.match(r"[\w.]+=", word) and not word.startswith(("init", "block=B"))
+            if re.match(r"[a-z][\w.]*=", word) and not word.startswith(("init", "block=B"))
         ]
-        if not re.search(r"blocks?=\S*\.(py|yaml)|config=", command):  # those name the reader's own files
+        if not re.search(r"(blocks?|size|tasks)=\S*\.(py|yaml)|config=", command):  # those name the reader's own files
             (list_runs if name == "compare" else load_settings)(*arguments)
+
+
+def test_files_on_the_blocks_and_settings_pages_load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = (ROOT / "docs/blocks.md").read_text() + (ROOT / "docs/settings.md").read_text()
+    for code, name in re.findall(r"```\w+\n(# (\S+)\n.*?)```", text, re.DOTALL):
+        Path(name).write_text(code)
+    (compare_command,) = re.findall(r"cramming-sas compare (.*gated.*)", text)
+    runs = list_runs(*compare_command.split(), "size=narrow.yaml")
+    assert [run.model.block_options for run in runs] == [{}, {"gate_scale": 1}, {"gate_scale": 2}]
+    others = [load_settings("size=narrow.yaml", f"block={block}") for block in ("my_block.py:MlpFirst", "wide.yaml")]
+    for settings in runs[-1], *others:
+        validate_model(settings, is_new_run=True)
+    assert [each.task.name for each in list_task_settings(load_settings("tasks=[topics.yaml]"))] == ["topics"]

@@ -40,7 +40,7 @@ def collect_block_code(location: str) -> tuple[Path, dict[str, list[str]]]:
             names = [
                 parts for parts in candidates if parts and parts[0] != "cramming_sas" and package in (None, parts[0])
             ]
-            pending_paths += [found for parts in names if (found := _find_module_file(root, parts))][:1]
+            pending_paths += [file for parts in names if (file := _find_module_file(root, parts))][:1]
     return root, code
 
 
@@ -63,9 +63,9 @@ def _locate_module(location: str) -> tuple[Path, Path, str | None]:
     spec = PathFinder.find_spec(parts[0], [str(Path.cwd()), *sys.path])
     if spec is None and parts[0].isidentifier() and parts[0] != "__main__":
         spec = importlib.util.find_spec(parts[0])  # an editable install
-    for found in (spec.submodule_search_locations or [spec.origin or ""]) if spec else []:
-        if found and (module_path := _find_module_file(Path(found).parent, parts)):
-            return Path(found).parent, module_path, parts[0]
+    for location_path in (spec.submodule_search_locations or [spec.origin or ""]) if spec else []:
+        if location_path and (module_path := _find_module_file(Path(location_path).parent, parts)):
+            return Path(location_path).parent, module_path, parts[0]
     raise UserError(f"There is no module {location}. Put the block in a file, and pass block=FILE.py:CLASS.")
 
 

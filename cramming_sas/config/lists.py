@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-_TOKEN = re.compile(r"""(?:(?<=[\[(,])|^)\s*(?:"[^"]*"|'[^']*')|.""", re.DOTALL)
+_TOKEN_PATTERN = re.compile(r"""(?:(?<=[\[(,])|^)\s*(?:"[^"]*"|'[^']*')|.""", re.DOTALL)
 
 
 def parse_list(value: Any) -> list[Any]:
@@ -13,8 +13,9 @@ def parse_list(value: Any) -> list[Any]:
     text = str(value).strip()
     if text[:1] + text[-1:] in ("[]", "()"):
         text = text[1:-1]
-    items, depth = [""], 0
-    for token in _TOKEN.findall(text):
+    items = [""]
+    depth = 0
+    for token in _TOKEN_PATTERN.findall(text):
         depth += (token == "[") - (token == "]")
         if token == "," and not depth:
             items.append("")

@@ -13,8 +13,12 @@ from ..storage.run_directory import RunDirectory, get_run_path
 from ..storage.schemas import JsonObject
 
 # A wheel has the presets inside the package. A checkout has them beside it.
-_PACKAGE = Path(__file__).parent.parent
-PRESETS_DIRECTORY = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_PACKAGE_DIRECTORY = Path(__file__).parent.parent
+PRESETS_DIRECTORY = (
+    _PACKAGE_DIRECTORY / "configs"
+    if (_PACKAGE_DIRECTORY / "configs").is_dir()
+    else _PACKAGE_DIRECTORY.parent / "configs"
+)
 # The key that selects each group's preset. Later groups override earlier ones.
 PRESET_KEYS = {"block": "block", "size": "size", "recipe": "recipe", "data": "data.preset"}
 PRESET_SUFFIXES = ".yaml", ".yml"

@@ -86,9 +86,10 @@ class ModelSettings(Section):
             raise UserError(f"model.heads={self.heads} does not divide model.width={self.width}; {remedy}.")
         if self.causal and self.neighbours:
             raise UserError(f"model.neighbours must be 0 when model.causal=true, got {self.neighbours}.")
-        name, divisor = ("model.width / model.heads", self.heads) if self.positions == "rotary" else ("model.width", 1)
-        if self.width // divisor % 2:
-            raise UserError(f"{name} must be even when model.positions={self.positions}, got {self.width // divisor}.")
+        if self.positions == "rotary" and (head_size := self.width // self.heads) % 2:
+            raise UserError(f"model.width / model.heads must be even when model.positions=rotary, got {head_size}.")
+        if self.width % 2:
+            raise UserError(f"model.width must be even when model.positions={self.positions}, got {self.width}.")
 
 
 # The config.json key of each model setting.

@@ -27,7 +27,8 @@ class SoftmaxAttention(nn.Module):
         if config.qk_norm:
             # The norm would cancel the scale of a W_Q near zero, so the gain starts at zero in its place.
             shape = (config.hidden_size // self.heads,)
-            self.query_gain, self.key_gain = Gain(float(query_init != "zeros"), shape), Gain(1.0, shape)
+            self.query_gain = Gain(float(query_init != "zeros"), shape)
+            self.key_gain = Gain(1.0, shape)
 
     def forward(self, n: Tensor, values: Tensor, context: AttentionContext) -> Tensor:
         """`values` and the result are padded, [B, positions, d]."""
@@ -53,7 +54,7 @@ class SoftmaxAttention(nn.Module):
         return attended
 
     def split_heads(self, x: Tensor) -> Tensor:
-        return torch.unflatten(x, -1, (self.heads, -1))
+        return x.reshape(*x.shape[:-1], self.heads, -1)  # TorchScript's ONNX exporter freezes the shape of `unflatten`
 
 
 class UncenteredAttention(SoftmaxAttention):
@@ -61,7 +62,8 @@ class UncenteredAttention(SoftmaxAttention):
 
     def __init__(self, config: SasConfig) -> None:
         super().__init__(config)
-        self.alpha, self.beta = Gain(1.0, (self.heads, 1)), Gain(0.0, (self.heads, 1))
+        self.alpha = Gain(1.0, (self.heads, 1))
+        self.beta = Gain(0.0, (self.heads, 1))
 
     def combine(self, values: Tensor, attended: Tensor, all_values: Tensor, context: AttentionContext) -> Tensor:
         return self.alpha(self.split_heads(context.select_outputs(values))) + self.beta(attended)

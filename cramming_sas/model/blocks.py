@@ -25,11 +25,15 @@ class Block(nn.Module):
         super().__init_subclass__()
         if name is None:
             return
-        is_private, owner = cls.__module__.startswith(PRIVATE_PACKAGE_PREFIX), Block.registry.get(name)
+        is_private = cls.__module__.startswith(PRIVATE_PACKAGE_PREFIX)
+        registered = Block.registry.get(name)
         # A notebook cell or a reloaded module defines the same class again.
-        is_redefinition = owner and (owner.__module__, owner.__qualname__) == (cls.__module__, cls.__qualname__)
-        if owner and not is_redefinition and (owner.is_built_in() or not is_private):
-            raise ValueError(f"The block name '{name}' is taken by {owner.__name__}. Choose another name.")
+        is_redefinition = registered and (registered.__module__, registered.__qualname__) == (
+            cls.__module__,
+            cls.__qualname__,
+        )
+        if registered and not is_redefinition and (registered.is_built_in() or not is_private):
+            raise ValueError(f"The block name '{name}' is taken by {registered.__name__}. Choose another name.")
         cls.name = name
         if not is_private:
             Block.registry[name] = cls
@@ -55,7 +59,8 @@ class PreLn(Block, name="pre_ln"):
     def __init__(self, config: SasConfig, layer: int) -> None:
         super().__init__(config, layer)
         self.norm2 = make_norm(config)
-        self.alpha_sa, self.alpha_ff = make_gain(config.alpha_sa), make_gain(config.alpha_ff)
+        self.alpha_sa = make_gain(config.alpha_sa)
+        self.alpha_ff = make_gain(config.alpha_ff)
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         y = self.alpha_sa(context.select_outputs(x)) + self.beta_sa(self.drop(self.attention(self.norm1(x), context)))
@@ -75,7 +80,8 @@ class Parallel(Block, name="parallel"):
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         n = self.norm1(x)
-        attention, mlp = self.drop(self.attention(n, context)), self.drop(self.mlp(context.select_outputs(n)))
+        attention = self.drop(self.attention(n, context))
+        mlp = self.drop(self.mlp(context.select_outputs(n)))
         return self.alpha_sa(context.select_outputs(x)) + self.beta_sa(attention) + self.beta_ff(mlp)
 
 

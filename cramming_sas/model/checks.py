@@ -122,7 +122,8 @@ def _check_causality(model: SasModel, input_ids: Tensor, mask: Tensor) -> None:
 
 def _check_cache(model: SasModel, input_ids: Tensor, mask: Tensor) -> None:
     """Cache: decoding with the KV cache must give the outputs of one forward pass."""
-    cache, outputs = None, []
+    cache = None
+    outputs = []
     for chunk in input_ids.split([5, 1, 18], dim=1):
         output, cache = model(chunk, cache=cache, use_cache=True).to_tuple()
         outputs.append(output)

@@ -20,7 +20,8 @@ class ShortConvolution(nn.Module):
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         y = context.pad_tokens(x)
         masked = y if context.mask is None else y * context.mask[..., None]
-        extended, length = F.pad(masked, (0, 0, self.radius, self.radius)), y.shape[1]
+        extended = F.pad(masked, (0, 0, self.radius, self.radius))
+        length = y.shape[1]
         starts = [start for start in range(2 * self.radius + 1) if start != self.radius]
         for start, gain in zip(starts, self.gains.weight, strict=True):
             y = torch.addcmul(y, gain, extended[:, start : start + length])

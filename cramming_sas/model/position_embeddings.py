@@ -27,5 +27,6 @@ def compute_rotary_embedding(positions: Tensor, head_width: int, base: float, dt
 
 def apply_rotary_embedding(x: Tensor, embedding: Tensor) -> Tensor:
     """Rotate each pair (i, i + head_width / 2) of a head's channels."""
-    (first, second), (cos, sin) = x.chunk(2, dim=-1), embedding.chunk(2, dim=-1)
+    first, second = x.chunk(2, dim=-1)
+    cos, sin = embedding.chunk(2, dim=-1)
     return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)], dim=-1)

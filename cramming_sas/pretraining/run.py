@@ -49,10 +49,12 @@ def choose_corpus(run: RunDirectory, settings: Settings) -> CorpusChoice:
     choice = CorpusChoice(compute_cache_key(settings), get_target_token_count(settings))
     if run.summary_path.exists():
         data = run.read_summary()["settings"]["data"]
-        stored_tokens, is_version1 = data["tokens"], data["contents"] != choice.key
+        stored_tokens = data["tokens"]
+        is_version1 = data["contents"] != choice.key
         is_version1 = is_version1 and data["contents"] == compute_cache_key(settings, version=1)
     elif (config := _read_config(run)) is not None:
-        is_version1, stored_tokens = "data.sample_by" not in config, _get_configured_token_count(config)
+        is_version1 = "data.sample_by" not in config
+        stored_tokens = _get_configured_token_count(config)
     else:
         return choice
     key = compute_cache_key(settings, version=1) if is_version1 else choice.key

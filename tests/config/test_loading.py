@@ -28,7 +28,7 @@ def test_defaults_are_the_papers_protocol():
         ("sas_p_no_norm", 2e-3, 0.1),
     ],
 )
-def test_papers_recipe_holds_each_blocks_rates(block, lr, decay):
+def test_paper_recipe_sets_rates_by_block(block, lr, decay):
     train = load_settings(f"block={block}").train
     assert (train.lr, train.weight_decay) == (lr, decay)
 
@@ -81,7 +81,7 @@ def test_data_source_selects_the_text_preset():
     assert load_settings("data.source=mine.txt", "data=pile").data.filter
 
 
-def test_values_are_kept_as_typed():
+def test_strings_are_not_parsed_as_yaml():
     settings = load_settings("out=007", "data.source=a[12]/${x}*.txt", "glue.tasks=[rte, mrpc]", "glue.seeds=4")
     assert (settings.out, settings.data.source) == ("007", "a[12]/${x}*.txt")
     assert (settings.glue.tasks, settings.glue.seeds) == (["rte", "mrpc"], [4])

@@ -30,7 +30,7 @@ def test_gains_of_the_equations():
     torch.testing.assert_close(b(X, AttentionContext()), b.norm2(y + b.mlp(y)))
 
 
-def test_the_settings_lead_from_pre_ln_to_sas():
+def test_ablated_pre_ln_equals_sas():
     sas = perturb_weights(SasModel(make_small_config("sas", beta_ff=0.1)).double())
     parts = {"mixing": "shaped", "values": "identity", "projection": "identity", "first_values": "near_identity"}
     ablated = SasModel(make_small_config("pre_ln", alpha_sa=0.0, train_betas=True, **parts)).double()
@@ -63,8 +63,10 @@ def test_reparameterised_matrices(kind, trainable, tmp_path):
 
 
 def test_first_value_matrix_can_be_removed():
-    with_it, without = (SasModel(make_small_config(first_values=kind)).num_parameters() for kind in (None, "identity"))
-    assert with_it - without == 16 * 16 + 2
+    count_with_values, count_without_values = (
+        SasModel(make_small_config(first_values=kind)).num_parameters() for kind in (None, "identity")
+    )
+    assert count_with_values - count_without_values == 16 * 16 + 2
 
 
 def test_fixed_matrix_is_not_trained_and_gains_are_logged(small_run_arguments, tmp_path):
@@ -73,25 +75,28 @@ def test_fixed_matrix_is_not_trained_and_gains_are_logged(small_run_arguments, t
     first = load_file(tmp_path / "checkpoints/step-00000000/model.safetensors")
     name = "encoder.blocks.1.attention.values"
     assert torch.equal(first[f"{name}.initial.weight"], read_weights(tmp_path)[f"{name}.initial.weight"])
-    start, end = read_metrics(tmp_path)[0]["gains"], read_metrics(tmp_path)[-1]["gains"]
+    start = read_metrics(tmp_path)[0]["gains"]
+    end = read_metrics(tmp_path)[-1]["gains"]
     assert start["values.beta"] == pytest.approx([0.2, 0.2], abs=1e-3) and start != end
     assert end["values.beta"][1] == pytest.approx(read_weights(tmp_path)[f"{name}.beta.weight"].item(), abs=1e-5)
 
 
-def test_a_skip_that_the_block_lacks_is_rejected():
+def test_gain_of_missing_skip_connection_is_rejected():
     with pytest.raises(UserError, match="block=sas has no skip"):
         build_model(load_settings("size=tiny", "block=sas", "model.alpha_sa=1"), 128)
 
 
 def test_swiglu_with_its_own_width():
     settings = load_settings("size=tiny", "model.width=16", "model.layers=1", "model.mlp=swiglu", "model.mlp_width=24")
-    mlp, x = build_model(settings, 50).encoder.blocks[0].mlp, torch.randn(3, 16)
+    mlp = build_model(settings, 50).encoder.blocks[0].mlp
+    x = torch.randn(3, 16)
     assert mlp.up.weight.shape == (24, 16)
     torch.testing.assert_close(mlp(x), mlp.down(mlp.up(x) * mlp.gate(x) * mlp.gate(x).sigmoid()))
 
 
 def test_qk_norm_cancels_the_scale_of_queries_and_keys_and_keeps_the_initial_identity():
-    x, context = torch.randn(2, 5, 16).double(), AttentionContext()
+    x = torch.randn(2, 5, 16).double()
+    context = AttentionContext()
     attention = SasModel(make_small_config(qk_norm=True)).double().blocks[1].attention
     torch.testing.assert_close(attention(x, context), x)
     expected = perturb_weights(attention)(x, context)

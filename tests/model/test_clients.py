@@ -89,7 +89,8 @@ def test_trainer_then_text_classification_pipeline(model_directory, tokenizer, t
 
 
 def test_trainer_averages_over_accumulated_batches(model_directory, tokenizer, tmp_path):
-    full_batch, accumulated = load_classifier(model_directory), load_classifier(model_directory)
+    full_batch = load_classifier(model_directory)
+    accumulated = load_classifier(model_directory)
     plain = {"max_steps": 1, "optim": "sgd", "max_grad_norm": 0, "learning_rate": 1.0}
     train_with_trainer(full_batch, tokenizer, tmp_path, **plain)
     train_with_trainer(
@@ -124,14 +125,16 @@ def test_sentence_transformers(model_directory, tokenizer, tmp_path):
     torch.testing.assert_close(embeddings, torch.stack(expected))
 
 
+@pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
 @pytest.mark.parametrize("auto", [AutoModel, AutoModelForSequenceClassification])
-def test_onnx_export_matches_on_other_shapes(model_directory, tokenizer, tmp_path, auto):
+def test_onnx_export_matches_on_other_shapes(model_directory, tokenizer, tmp_path, auto, dynamo):
     runtime = pytest.importorskip("onnxruntime")
     runtime.disable_telemetry_events()
     model = auto.from_pretrained(model_directory)
     inputs = dict(tokenizer(TEXTS, padding=True, return_tensors="pt"))
     shapes = {name: {0: "rows", 1: "length"} for name in inputs}
-    torch.onnx.export(model, (), tmp_path / "model.onnx", kwargs=inputs, dynamic_shapes=shapes, dynamo=True)
+    options = {"dynamic_shapes": shapes} if dynamo else {"dynamic_axes": shapes, "input_names": list(inputs)}
+    torch.onnx.export(model, (), tmp_path / "model.onnx", kwargs=inputs, dynamo=dynamo, **options)
     other = tokenizer([*TEXTS, "hen " * 40], padding=True, return_tensors="pt")
     session = runtime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
     exported = session.run(None, {name: values.numpy() for name, values in other.items()})[0]

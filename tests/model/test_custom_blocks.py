@@ -70,14 +70,15 @@ def private_registry(monkeypatch):
 
 
 def test_subclass_inherits_its_parents_recipe_and_initial_weights(block_file):
-    own, parent = load_settings(*SMALL, f"block={block_file}:Unchanged"), load_settings(*SMALL, "block=sas_p")
+    own = load_settings(*SMALL, f"block={block_file}:Unchanged")
+    parent = load_settings(*SMALL, "block=sas_p")
     assert (own.block, own.train) == ("unchanged", parent.train)
     torch.testing.assert_close(build_model(own, 50).state_dict(), build_model(parent, 50).state_dict(), atol=0, rtol=0)
     assert load_settings(f"block={block_file}:Unchanged", "recipe=decoder").model.beta_ff == 0.1
     assert "do not cover block=unchanged" in _check_model(build_model(own, 50).config)
 
 
-def test_own_initialization_survives(block_file):
+def test_custom_initialization_is_preserved(block_file):
     block = build_model(load_settings(*SMALL, f"block={block_file}:MyBlock"), 50).encoder.blocks[1]
     assert not block.mlp.down.weight.any() and torch.equal(block.extra[0].weight, torch.eye(16))
     assert (block.norm1.weight.mean().item(), block.extra[1].weight.item()) == (0.5, 2)
@@ -127,7 +128,7 @@ def test_invalid_block_names_its_cause(tmp_path, monkeypatch, source, argument, 
 
 
 @pytest.mark.usefixtures("private_registry")
-def test_taken_name_is_an_error_unless_the_class_is_redefined():
+def test_duplicate_name_is_an_error_unless_the_class_is_redefined():
     for _ in range(2):
 
         class First(SasP, name="mine"):
@@ -139,7 +140,7 @@ def test_taken_name_is_an_error_unless_the_class_is_redefined():
             pass
 
 
-def test_changed_file_is_not_resumed_into(small_run_arguments, block_file, tmp_path):
+def test_resume_rejects_changed_block_file(small_run_arguments, block_file, tmp_path):
     pretrain(
         load_settings(*small_run_arguments, f"block={block_file}:MyBlock", "budget=0tok", f"out={tmp_path / 'run'}")
     )
@@ -163,10 +164,12 @@ def test_saved_code_runs_only_if_named_or_trusted(small_run_arguments, block_fil
         "glue.keep=true",
     )
     commands = [
-        lambda *more: finetune(load_settings(*common, f"checkpoint={run}", *more)),
-        lambda *more: export(load_settings(f"checkpoint={run}", f"out={tmp_path / 'exported'}", *more)),
-        lambda *more: pretrain(load_settings(*common, f"init={run}", "budget=0tok", f"out={tmp_path / 'next'}", *more)),
-        lambda *more: diagnose(f"checkpoint={run}", f"out={tmp_path / 'signal'}", *more),
+        lambda *overrides: finetune(load_settings(*common, f"checkpoint={run}", *overrides)),
+        lambda *overrides: export(load_settings(f"checkpoint={run}", f"out={tmp_path / 'exported'}", *overrides)),
+        lambda *overrides: pretrain(
+            load_settings(*common, f"init={run}", "budget=0tok", f"out={tmp_path / 'next'}", *overrides)
+        ),
+        lambda *overrides: diagnose(f"checkpoint={run}", f"out={tmp_path / 'signal'}", *overrides),
     ]
     monkeypatch.setattr("cramming_sas.commands.diagnose._draw_signals", lambda *_: None)
     monkeypatch.setattr("cramming_sas.report.html.draw_figures", lambda *_: [])
@@ -235,5 +238,5 @@ def test_checks_name_the_broken_invariant(forward, invariant):
 
 
 @pytest.mark.parametrize("changes", [{"mlp": "swiglu"}, {"qk_norm": True}], ids=str)
-def test_kernels_do_not_take_the_settings_that_they_do_not_compute(changes):
+def test_kernels_reject_unsupported_settings(changes):
     assert f"do not cover model.{next(iter(changes))}=" in _check_model(make_small_config(**changes))

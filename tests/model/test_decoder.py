@@ -83,7 +83,8 @@ def test_recipe_trains_on_the_next_token_and_generates(small_run_arguments, tmp_
 
 def test_papers_decoder():
     settings = load_settings("size=base18", "recipe=decoder", "data=codeparrot", "block=sas")
-    model, train = settings.model, settings.train
+    model = settings.model
+    train = settings.train
     assert (model.layers, model.width, model.vocab_size, model.beta_ff) == (18, 768, 50000, 0.1)
     assert (train.lr, train.batch_size, train.betas, train.clip) == (1e-3, 128, [0.9, 0.999], 1)
 

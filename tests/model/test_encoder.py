@@ -71,7 +71,7 @@ def test_output_is_independent_of_padding_and_other_sequences(block, positions, 
 @both_positions
 @pytest.mark.parametrize("mask", [None, MASK], ids=["full", "padded"])
 @pytest.mark.parametrize("changes", [{}, {"causal": True}, {"neighbours": 2}], ids=str)
-def test_sparse_computation_keep_outputs_and_gradients(block, positions, mask, changes):
+def test_sparse_computation_preserves_outputs_and_gradients(block, positions, mask, changes):
     """With output_positions, the last block skips other positions and the dense layers skip padding."""
     model = perturb_weights(SasModel(make_small_config(block, positions=positions, **changes)).double())
     output_positions = torch.tensor([[0, 7, 23]] * 5) if mask is None else MASK.sum(1, keepdim=True) // 2
@@ -84,7 +84,8 @@ def test_sparse_computation_keep_outputs_and_gradients(block, positions, mask, c
 
 @pytest.mark.parametrize("radius", [1, 3, 30])
 def test_neighbours_are_a_depthwise_convolution_that_is_initially_the_identity(radius):
-    layer, x = SasModel(make_small_config(neighbours=radius)).double().neighbours[0], torch.randn(5, 24, 16).double()
+    layer = SasModel(make_small_config(neighbours=radius)).double().neighbours[0]
+    x = torch.randn(5, 24, 16).double()
     assert torch.equal(layer(x, AttentionContext()), x)
     before, after = perturb_weights(layer).gains.weight.chunk(2)
     kernel = torch.cat([before, torch.ones(1, 16), after]).T[:, None]
@@ -96,7 +97,8 @@ def test_neighbours_are_a_depthwise_convolution_that_is_initially_the_identity(r
 def test_mean_pooling_reads_the_non_padding_tokens_alone(changes):
     model = perturb_weights(SasForSequenceClassification(make_small_config(pooling="mean", **changes)).double())
     pooled = [model.encoder(ids[mask][None]).last_hidden_state.mean(1) for ids, mask in zip(IDS, MASK, strict=True)]
-    reference, optimized = model.classifier(torch.cat(pooled)), model(IDS, MASK).logits
+    reference = model.classifier(torch.cat(pooled))
+    optimized = model(IDS, MASK).logits
     torch.testing.assert_close(optimized, reference)
     torch.testing.assert_close(model(IDS, MASK, output_hidden_states=True).logits, reference)
     torch.testing.assert_close(model(IDS[:1]).logits, reference[:1])
@@ -137,7 +139,8 @@ def test_regression_loss_pairs_each_output_with_its_target():
 @pytest.mark.parametrize("block", ["sas", "sas_p"])
 def test_identity_term_bypasses_dropout_and_bf16(block):
     layer = SasModel(make_small_config(block, dropout=0.5)).train().blocks[1]
-    mixing, x = layer.attention.mixing, torch.randn(5, 24, 16)
+    mixing = layer.attention.mixing
+    x = torch.randn(5, 24, 16)
     for gain in mixing.beta, mixing.gamma, layer.beta_ff:
         torch.nn.init.zeros_(gain.weight)
     with torch.autocast("cpu", torch.bfloat16):

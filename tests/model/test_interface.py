@@ -35,7 +35,8 @@ def test_embeddings_tuples_states_and_attentions(head):
 
 @every_head
 def test_gradient_checkpointing_recomputes_the_same_gradients(head):
-    model, calls = make_model(head, dropout=0.2).train(), []
+    model = make_model(head, dropout=0.2).train()
+    calls = []
     model.encoder.blocks[0].register_forward_pre_hook(lambda *_: calls.append(1))
 
     def gradients():
@@ -74,7 +75,8 @@ def test_losses_of_the_token_heads():
     labels = (IDS % 2).masked_fill(~MASK, -100)
     tagged = make_model(sas_models.SasForTokenClassification)(IDS, MASK, labels=labels)
     assert tagged.loss.item() == pytest.approx(F.cross_entropy(tagged.logits[MASK], labels[MASK]).item())
-    starts, ends = torch.tensor([0, 1, 2]), torch.tensor([5, 2, 2])
+    starts = torch.tensor([0, 1, 2])
+    ends = torch.tensor([5, 2, 2])
     answer = make_model(sas_models.SasForQuestionAnswering)(IDS, MASK, start_positions=starts, end_positions=ends)
     expected = (F.cross_entropy(answer.start_logits, starts) + F.cross_entropy(answer.end_logits, ends)) / 2
     torch.testing.assert_close(answer.loss, expected)
@@ -89,8 +91,11 @@ def test_batch_without_labels_has_zero_loss_and_gradient(head):
 
 
 def test_multiple_choice_scores_each_choice_alone():
-    model, choices = make_model(sas_models.SasForMultipleChoice), torch.stack([IDS, IDS.flip(0)], dim=1)
-    masks, labels = torch.stack([MASK, MASK.flip(0)], dim=1), torch.tensor([0, 1, 1])
-    output, alone = model(choices, masks, labels=labels), model(IDS[:, None], MASK[:, None]).logits[:, 0]
+    model = make_model(sas_models.SasForMultipleChoice)
+    choices = torch.stack([IDS, IDS.flip(0)], dim=1)
+    masks = torch.stack([MASK, MASK.flip(0)], dim=1)
+    labels = torch.tensor([0, 1, 1])
+    output = model(choices, masks, labels=labels)
+    alone = model(IDS[:, None], MASK[:, None]).logits[:, 0]
     torch.testing.assert_close(output.logits, torch.stack([alone, alone.flip(0)], dim=1))
     assert output.loss.item() == pytest.approx(F.cross_entropy(output.logits, labels).item())

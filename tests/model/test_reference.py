@@ -56,7 +56,8 @@ def test_block(test_data_directory, number):
 def test_full_encoder(test_data_directory):
     case = read_json(test_data_directory / "reference" / "crammed_encoder.json")
     weights = case["weights"]
-    embedding, layers = to_float64(weights.pop("embedding")), weights.pop("layers")
+    embedding = to_float64(weights.pop("embedding"))
+    layers = weights.pop("layers")
     state = build_state_dict(weights, "encoder.") | {
         "encoder.embed_tokens.weight": embedding,
         "lm_head.weight": embedding,
@@ -67,6 +68,7 @@ def test_full_encoder(test_data_directory):
     model = SasForMaskedLM(SasConfig(block="pre_ln", num_attention_heads=case["heads"], **shape)).double()
     model.load_state_dict(state)
     inputs = {name: torch.tensor(case[name]) for name in ("input_ids", "attention_mask", "labels")}
-    output, mask = model(**inputs), inputs["attention_mask"].bool()
+    output = model(**inputs)
+    mask = inputs["attention_mask"].bool()
     torch.testing.assert_close(output.logits[mask], to_float64(case["logits"])[mask], atol=1e-6, rtol=0)
     assert output.loss.item() == pytest.approx(case["loss"], abs=1e-6)

@@ -45,7 +45,8 @@ def test_tensorboard_gets_every_step(small_run_arguments, tmp_path):
 
 
 def test_wandb_gets_the_settings_and_every_step(small_run_arguments, tmp_path, monkeypatch):
-    wandb, logged = pytest.importorskip("wandb"), []
+    wandb = pytest.importorskip("wandb")
+    logged = []
     monkeypatch.setenv("WANDB_MODE", "disabled")
     original_init = wandb.init
 

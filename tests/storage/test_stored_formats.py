@@ -62,7 +62,7 @@ def test_older_run_is_not_resumed_with_newer_settings(stored):
     assert load_settings("init=finished").model == load_settings("config=finished/config.yaml").model
 
 
-def test_scores_open_and_take_more_seeds(stored):
+def test_scores_open_and_accept_additional_seeds(stored):
     (row,) = json.loads(table(["finished"], "json"))
     assert row["stsb"] == read_json(stored / "expected.json")["stsb"]
     finetune(load_settings("config=finished/config.yaml", "checkpoint=finished", "glue.seeds=[0,1]"))
@@ -85,10 +85,8 @@ def test_reference_loss_curve(stored, run, overrides):
 def move_corpus_to_cache(stored, cache, source):
     """Make the stored run look as it would had it prepared `source` itself, in format version 1."""
     arguments = "config=unfinished/config.yaml", f"data.source={source}"
-    key, summary = (
-        compute_cache_key(load_settings(*arguments), version=1),
-        read_json(stored / "unfinished/summary.json"),
-    )
+    key = compute_cache_key(load_settings(*arguments), version=1)
+    summary = read_json(stored / "unfinished/summary.json")
     summary["settings"]["data"] |= {"contents": key, "tokens": 3000 if "/" in source else None}
     (stored / "unfinished/summary.json").write_text(json.dumps(summary))
     config = stored / "unfinished/config.yaml"
