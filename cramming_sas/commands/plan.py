@@ -38,8 +38,8 @@ from ..pretraining.estimates import (
     estimate_run_bytes,
     estimate_speeds,
     estimate_step_count,
+    list_trained_models,
 )
-from ..pretraining.models import count_parameters
 from ..pretraining.run import get_run_directory
 from ..runtime.setup import Runtime, build_runtime
 from ..storage.files import find_existing_parent, get_cache_directory, get_free_bytes
@@ -184,7 +184,7 @@ def _estimate_run(
 ) -> RunEstimate:
     settings = experiment.pretraining
     run = get_run_directory(settings)
-    parameter_count = count_parameters(settings)
+    parameter_count = list_trained_models(settings)[0].parameter_count
     tokens = count_read_tokens(settings, tokens_per_second)
     seconds = tokens / tokens_per_second
     status = "new"

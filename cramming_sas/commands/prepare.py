@@ -36,8 +36,9 @@ def prepare_study(*arguments: str, tokens_per_second: float | None = None) -> li
     """Prepare each corpus that `compare` reads with these arguments, and download its tasks and models."""
     runs, finetunings = list_prepared_runs(*arguments)
     group = _build_process_group()
-    if not runs:
-        group.run_on_main_process(lambda: _download_model(finetunings[0]))
+    settings = (runs or finetunings)[0]
+    if (model := settings.init if runs else settings.checkpoint) and is_hub_name(model):
+        group.run_on_main_process(lambda: _download_model(model, settings.trust_remote_code))
     glue_error = group.run_on_main_process(lambda: _download_tasks(finetunings))
     corpora = _prepare_corpora(runs, tokens_per_second, group)
     if glue_error:
@@ -83,18 +84,16 @@ def _verify_stored_shards(settings: Settings, key: str, target_tokens: int | Non
                 report_progress(number / len(corpus.shards), shard["file"])
 
 
-def _download_model(settings: Settings) -> None:
-    """Load a Hub `checkpoint` as fine-tuning does, which caches exactly the files that are needed."""
-    if not is_hub_name(name := str(settings.checkpoint)):
-        return
+def _download_model(name: str, trust_remote_code: bool) -> None:
+    """Loading the model caches exactly the files that training needs."""
     from transformers import AutoModel
 
     from ..finetuning.loading import ModelLoader, translate_load_errors
 
-    loader = ModelLoader(name, resolve_model(name), settings.trust_remote_code)
+    loader = ModelLoader(name, resolve_model(name), trust_remote_code)
     loader.load_tokenizer()
     with translate_load_errors(name):
-        AutoModel.from_pretrained(name, config=loader.load_config(), trust_remote_code=settings.trust_remote_code)
+        AutoModel.from_pretrained(name, config=loader.load_config(), trust_remote_code=trust_remote_code)
     logger.info("Model: %s", name)
 
 

@@ -80,7 +80,9 @@ def _train(settings: Settings, run: RunDirectory, assumed_speed: float | None) -
             tokens_per_second = distributed.world_size * corpus.sequence_length / timings.training
             tokens = trainer.budget.estimate_total_tokens(tokens_per_second)
             if not has_warned:
-                warn_if_corpus_is_short(tokens, corpus.tokens_per_pass, choice.target_tokens)
+                is_whole_source = corpus.manifest["exhausted"] and len(corpus.shards) == len(corpus.manifest["shards"])
+                target_tokens = None if is_whole_source else choice.target_tokens
+                warn_if_corpus_is_short(tokens, corpus.tokens_per_pass, target_tokens)
             _warn_if_below_plateau(settings, tokens)
             return trainer.train()
 

@@ -38,8 +38,19 @@ class TrainedModel(NamedTuple):
     predicted_fraction: float  # of the tokens
 
 
+_trained_models: dict[str, list[TrainedModel]] = {}  # a sweep has many runs of each model
+
+
 def list_trained_models(settings: Settings) -> list[TrainedModel]:
     """Return the model and, with replaced-token detection, the generator. The detection head counts as the latter's."""
+    train = settings.train
+    key = repr((settings.model, settings.init, settings.data.row_length, train.mask_rate, train.detection_weight))
+    if key not in _trained_models:
+        _trained_models[key] = _build_trained_models(settings)
+    return _trained_models[key]
+
+
+def _build_trained_models(settings: Settings) -> list[TrainedModel]:
     with torch.device("meta"):
         model = build_model(settings, settings.model.vocab_size)
         predicted_fraction = 1 if settings.model.causal else settings.train.mask_rate

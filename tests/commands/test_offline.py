@@ -55,14 +55,28 @@ def test_compare_runs_offline_after_prepare(arguments, budget, set_offline, tmp_
     assert "RTE" in capsys.readouterr().out
 
 
-def test_hub_model_and_task_are_fine_tuned_offline(arguments, hub, set_offline, tokenizer, tmp_path, empty_cache):
+@pytest.fixture
+def hub_model(hub, tokenizer, tmp_path):
     transformers.BertForMaskedLM(make_small_bert_config(tokenizer)).save_pretrained(tmp_path / "bert")
     tokenizer.save_pretrained(tmp_path / "bert")
+    hub.repositories[name := f"{tmp_path.name}/bert"] = tmp_path / "bert"
+    return name
+
+
+def test_hub_model_continues_pretraining_offline(arguments, hub_model, set_offline):
+    arguments = [each for each in arguments if not each.startswith(("model.", "size=", "recipe="))]
+    arguments += f"init={hub_model}", "budget=1ktok"
+    prepare_study(*arguments)
+    set_offline()
+    assert pretrain(load_settings(*arguments))["status"] == "finished"
+
+
+def test_hub_model_and_task_are_fine_tuned_offline(arguments, hub, hub_model, set_offline, tmp_path, empty_cache):
     (tmp_path / "topics").mkdir()
     (tmp_path / "topics/train.csv").write_text("text,label\n" + "".join(f"the goat {n},{n % 2}\n" for n in range(20)))
     owner = tmp_path.name
-    hub.repositories |= {f"{owner}/bert": tmp_path / "bert", f"{owner}/topics": tmp_path / "topics"}
-    arguments = [*arguments, f"checkpoint={owner}/bert", f"task.train_file={owner}/topics", "recipe=paper"]
+    hub.repositories |= {f"{owner}/topics": tmp_path / "topics"}
+    arguments = [*arguments, f"checkpoint={hub_model}", f"task.train_file={owner}/topics", "recipe=paper"]
     assert prepare_study(*arguments) == [] and not empty_cache.exists()
     set_offline()
     assert cli.main(["finetune", *arguments]) == 0

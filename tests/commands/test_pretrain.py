@@ -88,6 +88,12 @@ def test_warnings_come_before_training(small_run_arguments, tmp_path, caplog, mo
     assert "will repeat its data" in caplog.text and "source has no more" in caplog.text and "plateau" in caplog.text
 
 
+def test_exhausted_source_does_not_suggest_more_tokens(small_run_arguments, corpus, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(Trainer, "train_step", lambda *_: None)
+    start_run(*small_run_arguments, f"out={tmp_path}", "budget=5Mtok", f"data.tokens={corpus.tokens}")
+    assert "The source has no more" in caplog.text
+
+
 def test_corpus_too_small_for_one_batch(small_run_arguments, tmp_path):
     with pytest.raises(UserError, match="too few for one batch"):
         pretrain(load_settings(*small_run_arguments, f"out={tmp_path}", "train.batch_size=100000"))
