@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .commands.prepare import prepare as prepare
     from .commands.prepare import prepare_study as prepare_study
     from .commands.pretrain import pretrain as pretrain
+    from .commands.report import compute_multipliers as compute_multipliers
     from .commands.report import differences as differences
     from .commands.report import write_report as write_report
     from .commands.submission import submission as submission
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 # Imported on first use, because importing torch takes seconds and `--help` and `table` do not need it.
 _COMMANDS = "bench compare diagnose export finetune plan predict prepare pretrain submission table"
 _LAZY_EXPORTS = {name: f"commands.{name}" for name in _COMMANDS.split()} | {
+    "compute_multipliers": "commands.report",
     "differences": "commands.report",
     "load_settings": "config.loading",
     "plan_study": "commands.plan",

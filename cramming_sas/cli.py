@@ -13,6 +13,7 @@ import cramming_sas as api
 from .config.lists import parse_list
 from .config.loading import parse_overrides
 from .config.reference import format_settings_help
+from .config.sweep import get_study_directory
 from .config.units import parse_token_count
 from .console import console, is_main_process
 from .errors import Interrupted, UserError
@@ -49,8 +50,12 @@ def _format_table(runs: Any, args: argparse.Namespace) -> str:
 
 
 def _run_compare(args: argparse.Namespace) -> str | None:
-    directories = api.compare(*args.arguments)
-    return _format_table(directories, args) if directories else None
+    directories = api.compare(*args.arguments, tokens_per_second=args.tokens_per_second, **_get_report_options(args))
+    return _format_table(get_study_directory(parse_overrides(args.arguments)), args) if directories else None
+
+
+def _get_report_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("baseline", "published", "metric", "best")}
 
 
 def _parse_speed(text: str) -> int:
@@ -74,8 +79,10 @@ _TABLE_OPTIONS: dict[str, Any] = {"--format": {"choices": TABLE_FORMATS, "defaul
 _METRIC = {
     "--metric": {"metavar": "NAME", "help": "glue, loss, or tasks such as rte,mrpc; default: the first that applies"}
 }
+_BEST = {"--best": {"action": "store_true", "help": "use only each block's best row at each size, by --metric"}}
+_BASELINE = {"--baseline": {"metavar": "NAME", "help": "the block or row to test against; default: the first block"}}
 _TABLE_OPTIONS |= {
-    "--best": {"action": "store_true", "help": "show only each block's best row, by --metric"},
+    **_BEST,
     **_METRIC,
     "--columns": {"metavar": "NAMES", "type": parse_list, "help": "the columns to show, such as glue,rte,loss"},
     "--deviations": {"action": "store_true", "help": "add ± to each task and to the loss"},
@@ -88,9 +95,9 @@ COMMANDS = {
     "demo": Command(
         "run the whole pipeline offline, on generated data, in a few minutes",
         "out=runs/demo",
-        lambda args: _format_table(api.run_demo(*args.arguments), args),
+        lambda args: _format_table(api.run_demo(*args.arguments, **_get_report_options(args)), args),
         "out",
-        _TABLE_OPTIONS,
+        {**_TABLE_OPTIONS, **_BASELINE},
     ),
     "prepare": Command(
         "tokenize a corpus and download tasks and models, so that compare can run offline",
@@ -136,10 +143,11 @@ COMMANDS = {
     "report": Command(
         "write an HTML page with the table, significance tests and figures",
         "runs/study",
-        lambda args: api.write_report(args.arguments, args.out, args.baseline, args.published, args.metric),
+        lambda args: api.write_report(args.arguments, args.out, **_get_report_options(args)),
         options={
             "--out": {"metavar": "DIRECTORY", "help": "default: report/, inside RUN if there is only one"},
-            "--baseline": {"metavar": "ROW", "help": "the row to test against; default: the first"},
+            **_BASELINE,
+            **_BEST,
             **_METRIC,
             **_PUBLISHED,
         },
@@ -149,7 +157,7 @@ COMMANDS = {
         "blocks=[pre_ln,sas_p] sweep.train.lr=[1e-3,3e-3] out=runs/study",
         _run_compare,
         f"blocks seeds spread {_TRAINING_KEYS} glue task tasks",
-        {**_PLANNING, **_TABLE_OPTIONS},
+        {**_PLANNING, **_TABLE_OPTIONS, **_BASELINE},
         _REJECT_PUSH,
     ),
     "export": Command(

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from cramming_sas import Settings, load_settings
-from cramming_sas.commands.compare import list_runs
 from cramming_sas.config.reference import format_markdown_reference
 from cramming_sas.config.schema import flatten_settings
 from cramming_sas.config.task_files import list_task_settings
 from cramming_sas.pretraining.models import validate_model
+from tests.config.test_sweep import list_runs
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

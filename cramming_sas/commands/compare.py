@@ -16,50 +16,56 @@ from ..storage.run_directory import RunDirectory
 logger = logging.getLogger(__name__)
 
 
-def compare(*arguments: str) -> list[Path]:
+def compare(
+    *arguments: str,
+    baseline: str | None = None,
+    published: bool = False,
+    metric: str | None = None,
+    best: bool = False,
+    tokens_per_second: float | None = None,
+) -> list[Path]:
     """Return the run directories, for `table`. Completed stages are skipped.
 
     It takes `key=value` arguments instead of `Settings`, because each run resolves its own presets. With
-    `spread=true`, a worker that finishes before the others returns no directories.
+    `spread=true`, a worker that finishes before the others returns no directories. The report covers every run
+    in `out`. `tokens_per_second` sizes the corpus, and the other keyword arguments are those of `write_report`.
     """
     overrides = parse_overrides(arguments)
     experiments = list_experiments(overrides)
+    study_directory = get_study_directory(overrides)
     # Imported after the settings are validated, because importing torch takes seconds.
     from ..pretraining.corpus_sizing import size_corpus_for_runs
-    from ..runtime.workers import claim_run, detach_from_process_group
-    from .report import write_report
+    from ..runtime.workers import detach_from_process_group, try_lock_run
+    from .report import check_report_options, write_report
 
     if is_spread := experiments[0].pretraining.spread:
         detach_from_process_group()
-    _validate_experiments(experiments)
-    size_corpus_for_runs([experiment.pretraining for experiment in experiments])
+    task_names = _validate_experiments(experiments)
+    if baseline or metric:
+        blocks = {experiment.pretraining.block for experiment in experiments}
+        check_report_options(study_directory, blocks, task_names, baseline, metric)
+    size_corpus_for_runs([experiment.pretraining for experiment in experiments], tokens_per_second)
     directories = [_get_run(experiment.pretraining).path for experiment in experiments]
     for number, (experiment, directory) in enumerate(zip(experiments, directories, strict=True), start=1):
-        with claim_run(directory) if is_spread else nullcontext(True) as is_claimed:
-            if is_claimed:
+        with try_lock_run(directory) if is_spread else nullcontext(True) as is_locked:
+            if is_locked:
                 logger.info("\nRun %d of %d: %s", number, len(experiments), directory)
                 _run_experiment(experiment)
     if is_spread and not all(map(_is_complete, experiments)):
         logger.info("Other workers have the remaining runs. The last to finish writes the report.")
         return []
     if is_main_process():
-        study_directory = get_study_directory(overrides)
         with lock_directory(study_directory / REPORT_DIRECTORY, blocking=True):
-            logger.info("Report: %s", write_report(study_directory))
+            logger.info("Report: %s", write_report(study_directory, None, baseline, published, metric, best=best))
     return directories
-
-
-def list_runs(*arguments: str) -> list[Settings]:
-    """Return the settings of each pretraining run."""
-    return [experiment.pretraining for experiment in list_experiments(parse_overrides(arguments))]
 
 
 def _get_run(settings: Settings) -> RunDirectory:
     return RunDirectory(Path(str(settings.out)).expanduser())
 
 
-def _validate_experiments(experiments: list[Experiment]) -> None:
-    """Validate every run, and read each distinct set of task files once, before the first run starts."""
+def _validate_experiments(experiments: list[Experiment]) -> set[str]:
+    """Validate every run, and read each distinct set of task files once. Return the names of the tasks."""
     from ..finetuning.data import load_tasks
     from ..finetuning.results import check_stored_results
     from .pretrain import validate_run
@@ -71,10 +77,13 @@ def _validate_experiments(experiments: list[Experiment]) -> None:
             glue = settings.glue
             data_settings = settings.task, glue.source, glue.tasks, glue.max_train_rows, glue.test, bool(glue.epochs)
             groups[repr((data_settings, glue.protocol))].append(settings)
+    task_names = set()
     for group in groups.values():
         tasks = load_tasks(group[0])
+        task_names |= {data.task.name for data in tasks}
         for settings in group:
             check_stored_results(_get_run(settings), settings.glue, tasks)
+    return task_names
 
 
 def _run_experiment(experiment: Experiment) -> None:

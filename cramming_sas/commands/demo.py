@@ -2,8 +2,10 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
-from ..config.loading import load_settings
+from ..config.loading import parse_overrides
+from ..config.sweep import get_study_directory
 from ..demo.generator import write_corpus, write_tasks
 from ..storage.files import write_atomically
 from .compare import compare
@@ -17,13 +19,17 @@ DEMO_ARGUMENTS = """
 """
 
 
-def run_demo(*arguments: str) -> list[Path]:
-    """Return the run directories, for `table`. `key=value` arguments override the demo's own."""
+def run_demo(*arguments: str, **options: Any) -> list[Path]:
+    """Return the run directories, for `table`. `key=value` arguments override the demo's own.
+
+    `options` are the keyword arguments of `compare`.
+    """
     arguments = *DEMO_ARGUMENTS.split(), *arguments
-    directory = Path(str(load_settings(*arguments).out)).expanduser() / "generated"
+    directory = get_study_directory(parse_overrides(arguments)) / "generated"
     logger.info("This demo learns a synthetic language. Its scores say nothing about GLUE or about the blocks.")
     for name, write in ("text.jsonl", write_corpus), ("glue", write_tasks):
         if not (directory / name).exists():
             with write_atomically(directory / name) as temporary_path:
                 write(temporary_path)
-    return compare(f"data.source={directory / 'text.jsonl'}", f"glue.source={directory / 'glue'}", *arguments)
+    sources = f"data.source={directory / 'text.jsonl'}", f"glue.source={directory / 'glue'}"
+    return compare(*sources, *arguments, **options)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from ..errors import UserError, make_unknown_name_error
 from ..report.aggregation import build_rows
 from ..report.columns import TableOptions
-from ..report.metric import select_best_rows, select_metric
+from ..report.metric import select_metric
 from ..report.published import build_published_rows
 from ..report.results import RunPaths
+from ..report.selection import keep_best_rows
 from ..report.tables import TABLE_FORMATS
 
 
@@ -23,7 +24,8 @@ def table(
 ) -> str:
     """Return the comparison table of every run at or below `runs`.
 
-    `best` keeps each block's best row by `metric`. `deviations` adds ± to each task and to the loss.
+    `best` keeps each block's best row at each size and budget, by `metric`. `deviations` adds ± to each task and to
+    the loss.
     """
     if format not in TABLE_FORMATS:
         raise make_unknown_name_error("format", format, TABLE_FORMATS)
@@ -31,7 +33,7 @@ def table(
         raise UserError(f"--format {format} always has every field. Remove --columns.")
     rows = build_rows(runs) if runs or not published else []
     selected_metric = select_metric(rows, metric)
-    rows = select_best_rows(rows, selected_metric) if best else rows
+    rows = keep_best_rows(rows, selected_metric) if best else rows
     return TABLE_FORMATS[format](
         rows + (build_published_rows() if published else []), TableOptions(columns, deviations)
     )

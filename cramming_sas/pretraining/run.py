@@ -151,6 +151,7 @@ def _build_initial_summary(
         size=settings.size,
         recipe=settings.recipe,
         parameters=model.num_parameters(),
+        vocab_size=corpus.vocab_size,
         tokens=0,
         seconds=0.0,
         tokens_per_second=None,

@@ -2,16 +2,22 @@
 
 import statistics
 import string
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..config.units import format_count
+from ..config.units import format_count, format_duration
 from ..errors import make_unknown_name_error
-from ..tasks.glue import AVERAGED_TASKS, GLUE_TASKS
-from ..tasks.task import Task
+from ..tasks.glue import GLUE_TASKS
+from .flags import ResultFlag, sort_flags
 from .labels import format_settings
-from .rows import LossCorpus, ResultFlag, Row, list_tasks, sort_flags
+from .metric import GLUE, LOSS
+from .rows import LossCorpus, Row, ScoredTask, list_tasks
+
+MAX_LEGEND_DETAILS = 12
+# These are shown only if they are asked for.
+EXTRA_COLUMNS = ("time",)
 
 
 class TableOptions(NamedTuple):
@@ -37,6 +43,7 @@ class Cell:
     text: str = ""  # shown if there are no numbers
     marks: str = ""  # letters that the legend explains
     comparison_group: object = None  # a best value is chosen within each group
+    can_be_best: bool = True
 
     @property
     def is_empty(self) -> bool:
@@ -54,26 +61,24 @@ def build_columns(rows: list[Row], options: TableOptions) -> list[Column]:
     """Return the Model column, with each row's own marks, and then the selected columns."""
     corpora = _assign_corpus_marks(rows)
     columns = [
-        Column(
-            "glue",
-            "GLUE",
-            [
-                Cell([Number(row.glue, row.deviation)], comparison_group=(_is_published(row), row.is_tuned))
-                for row in rows
-            ],
-            1,
-        ),
+        Column("glue", "GLUE", list(map(_build_glue_cell, rows)), 1),
         *(_build_task_column(task, rows, options.deviations) for task in list_tasks(rows)),
         Column("params", "Params", [Cell(text=_format_optional_count(row.parameter_count)) for row in rows]),
         Column("speed", "Speed", [Cell([Number(row.relative_speed, digits=2)]) for row in rows]),
         Column("tokens", "Tokens", [Cell(text=_format_tokens(row)) for row in rows]),
+        Column("flops", "FLOPs", [Cell(text=_format_flops(row)) for row in rows]),
+        Column("time", "Time", [Cell(text=format_duration(row.seconds) if row.seconds else "") for row in rows]),
         Column("loss", "Loss", [_build_loss_cell(row, corpora, options.deviations) for row in rows], -1),
         Column("seeds", "Seeds", [Cell(text=_format_seeds(row)) for row in rows]),
         Column("device", "Device", [Cell(text=_format_device(row)) for row in rows]),
         Column("settings", "Settings", [Cell(text=_format_other_settings(row)) for row in rows]),
     ]
     if options.columns is None:
-        selected = [c for c in columns if not all(cell.is_empty and not cell.marks for cell in c.cells)]
+        selected = [
+            column
+            for column in columns
+            if column.name not in EXTRA_COLUMNS and any(cell.marks or not cell.is_empty for cell in column.cells)
+        ]
     else:
         by_name = {name.lower(): column for column in columns for name in (column.title, column.name)}
         for name in options.columns:
@@ -82,14 +87,21 @@ def build_columns(rows: list[Row], options: TableOptions) -> list[Column]:
         selected = [by_name[name.lower()] for name in options.columns]
     labels = [Cell(text=" ".join(row.label.split())) for row in rows]
     for index, (row, label) in enumerate(zip(rows, labels, strict=True)):
-        _assign_marks(row, label, [column.cells[index] for column in selected if column.name in row.tasks])
+        _assign_marks(row, label, {column.name: column.cells[index] for column in selected})
     return [Column("model", "Model", labels), *selected]
 
 
 def format_legend(rows: list[Row], columns: list[Column]) -> list[tuple[str, str]]:
     """Return each mark that the columns use, with its meaning."""
     marks = {mark for column in columns for cell in column.cells for mark in cell.marks}
-    legend = [(flag.letter, flag.description) for flag in ResultFlag]
+    details: dict[ResultFlag, dict[str, None]] = defaultdict(dict)  # ordered sets
+    for row in rows:
+        for flag, text in row.details.items():
+            details[flag][text] = None
+        for cell in row.tasks.values():
+            for flag, text in cell.details.items():
+                details[flag][f"{cell.task.title} {text}"] = None
+    legend = [(flag.letter, flag.description + _format_details(list(details[flag]))) for flag in ResultFlag]
     for corpus, mark in _assign_corpus_marks(rows).items():
         objective = "next-token" if corpus.is_causal else "masked-LM"
         note = f"{objective} loss on {corpus.name} ({corpus.fingerprint[:8]}), comparable only with the same mark"
@@ -97,34 +109,50 @@ def format_legend(rows: list[Row], columns: list[Column]) -> list[tuple[str, str
     return [(mark, note) for mark, note in legend if mark in marks]
 
 
-def _assign_marks(row: Row, label: Cell, task_cells: list[Cell]) -> None:
-    """Show a mark once in a row: at the task if it applies to that one alone, and otherwise at the label."""
+def _format_details(details: list[str]) -> str:
+    if len(details) > MAX_LEGEND_DETAILS:
+        details = [*details[:MAX_LEGEND_DETAILS], f"and {len(details) - MAX_LEGEND_DETAILS} more"]
+    return f" ({'; '.join(details)})" if details else ""
+
+
+def _assign_marks(row: Row, label: Cell, cells: dict[str, Cell]) -> None:
+    """Show a mark at the label if it applies to all the row's tasks or to no shown cell, and otherwise at its cells."""
     for flag in sort_flags(row.flags.union(*(cell.flags for cell in row.tasks.values()))):
-        marked_cells = [cell for cell in task_cells if flag.letter in cell.marks]
-        # A mark that applies to only some of the tasks has to stay at each of them.
-        if flag is ResultFlag.GENERATED or len(marked_cells) in (0, max(len(task_cells), 2)):
+        marked_cells = [cell for cell in cells.values() if flag.letter in cell.marks]
+        task_names = row.tasks.keys() & cells.keys()
+        if flag is ResultFlag.UNOFFICIAL:
+            task_names &= GLUE_TASKS.keys()
+        if flag is ResultFlag.GENERATED or len(marked_cells) in (0, max(len(task_names), 2)):
             label.marks += flag.letter
             for cell in marked_cells:
                 cell.marks = cell.marks.replace(flag.letter, "")
 
 
-def _is_published(row: Row) -> bool:
-    return ResultFlag.PUBLISHED in row.flags
+def _build_glue_cell(row: Row) -> Cell:
+    return Cell(
+        [Number(row.glue, row.deviation)],
+        comparison_group=(ResultFlag.PUBLISHED in row.flags, GLUE.identify_data(row)),
+        can_be_best=not (row.is_at_unigram_loss or GLUE.has_constant_predictor(row)),
+    )
 
 
-def _build_task_column(task: Task, rows: list[Row], has_deviations: bool) -> Column:
+def _build_task_column(task: ScoredTask, rows: list[Row], has_deviations: bool) -> Column:
     cells = []
     for row in rows:
         if (cell := row.tasks.get(task.name)) is None:
             cells.append(Cell())
             continue
         deviations = cell.deviations if has_deviations else [None] * len(cell.scores)
-        numbers, marks = list(map(Number, cell.scores, deviations)), "".join(f.letter for f in sort_flags(cell.flags))
         cells.append(
-            Cell(numbers, marks=marks, comparison_group=(cell.data_fingerprint, cell.task.metrics[0], row.is_tuned))
+            Cell(
+                list(map(Number, cell.scores, deviations)),
+                marks="".join(flag.letter for flag in sort_flags(cell.flags)),
+                comparison_group=(cell.data_fingerprint, cell.task.metric, cell.is_trained and row.protocol),
+                can_be_best=not (row.is_at_unigram_loss or ResultFlag.CONSTANT in cell.flags),
+            )
         )
     # GLUE's metrics are conventional, and a user's task has to state its own.
-    metrics = dict.fromkeys(row.tasks[task.name].task.metrics[0] for row in rows if task.name in row.tasks)
+    metrics = dict.fromkeys(row.tasks[task.name].task.metric for row in rows if task.name in row.tasks)
     return Column(task.name, task.title if task.name in GLUE_TASKS else f"{task.title} ({'/'.join(metrics)})", cells, 1)
 
 
@@ -135,9 +163,11 @@ def _assign_corpus_marks(rows: list[Row]) -> dict[LossCorpus, str]:
 
 
 def _build_loss_cell(row: Row, corpus_marks: dict[LossCorpus, str], has_deviation: bool) -> Cell:
-    deviation = statistics.stdev(row.losses) if has_deviation and len(row.losses) > 1 else None
+    losses = LOSS.list_values(row) if has_deviation else []
+    number = Number(row.val_loss, statistics.stdev(losses) if len(losses) > 1 else None, digits=2)
     marks = corpus_marks.get(row.corpus, "") if row.corpus else ""
-    return Cell([Number(row.val_loss, deviation, 2)], marks=marks, comparison_group=row.corpus)
+    marks += ResultFlag.UNIGRAM.letter if ResultFlag.UNIGRAM in row.flags else ""
+    return Cell([number], marks=marks, comparison_group=row.corpus, can_be_best=not row.is_at_unigram_loss)
 
 
 def _format_optional_count(count: float | None) -> str:
@@ -149,11 +179,14 @@ def _format_tokens(row: Row) -> str:
     return _format_optional_count(row.tokens) + passes
 
 
+def _format_flops(row: Row) -> str:
+    return f"{'~' if row.is_flops_estimated else ''}{row.flops:.2e}".replace("e+", "e") if row.flops else ""
+
+
 def _format_seeds(row: Row) -> str:
-    trials, models = row.trial_count, row.pretraining_seed_count or 1
-    if models == 1:
-        return str(trials or "")
-    return f"{trials} on {models} models" if trials else f"{models} models"
+    if len(row.runs) < 2:
+        return str(row.trial_count or "")
+    return f"{row.trial_count} on {len(row.runs)} models" if row.trial_count else f"{len(row.runs)} models"
 
 
 def _format_device(row: Row) -> str:
@@ -164,6 +197,7 @@ def _format_other_settings(row: Row) -> str:
     return format_settings({k: v for k, v in row.differing_settings.items() if k not in row.label_settings})
 
 
-def list_serialized_tasks(rows: list[Row]) -> list[Task]:
+def list_serialized_tasks(rows: list[Row]) -> list[ScoredTask]:
     """CSV and JSON always have the fields of the GLUE mean's tasks."""
-    return [*AVERAGED_TASKS, *(task for task in list_tasks(rows) if task not in AVERAGED_TASKS)]
+    tasks = [*map(ScoredTask.from_glue, GLUE.task_names), *list_tasks(rows)]
+    return list({task.name: task for task in tasks}.values())

@@ -1,5 +1,7 @@
 """The table for a paper. It needs the booktabs and graphicx packages."""
 
+from collections import defaultdict
+
 from .columns import Cell, Column, TableOptions, build_columns, format_legend
 from .rows import Row
 
@@ -18,6 +20,8 @@ ESCAPES = {
 # Unless they are asked for, these are shown only if the rows differ in them.
 OPTIONAL_COLUMNS = "seeds", "device"
 LEFT_ALIGNED_COLUMNS = "model", "device", "settings"
+
+type BestValues = dict[tuple[object, int], str]  # as displayed, by comparison group and index within the cell
 
 
 def format_latex(rows: list[Row], options: TableOptions) -> str:
@@ -47,26 +51,33 @@ def _format_marks(marks: str) -> str:
 
 
 def _format_column(column: Column) -> list[str]:
-    return [_format_cell(cell, column) + _format_marks(cell.marks) for cell in column.cells]
+    best_values = _find_best_values(column)
+    if column.name == "settings":
+        return [escape_latex(cell.text) for cell in column.cells]
+    return [_format_cell(cell, best_values) + _format_marks(cell.marks) for cell in column.cells]
 
 
-def _format_cell(cell: Cell, column: Column) -> str:
+def _format_cell(cell: Cell, best_values: BestValues) -> str:
     if cell.is_empty:
-        return "" if column.name == "settings" else "--"
+        return "--"
     parts = []
     for index, number in enumerate(cell.numbers):
         text = "--" if number.value is None else number.format_value().replace("-", "$-$")
-        text = rf"\textbf{{{text}}}" if _is_best(cell, index, column) else text
+        if cell.can_be_best and best_values.get((cell.comparison_group, index)) == number.format_value():
+            text = rf"\textbf{{{text}}}"
         parts.append(text + (rf"{{\scriptsize$\pm${number.format_deviation()}}}" if number.format_deviation() else ""))
     return "/".join(parts) or escape_latex(cell.text)
 
 
-def _is_best(cell: Cell, index: int, column: Column) -> bool:
+def _find_best_values(column: Column) -> BestValues:
     """Compare the displayed values among the cells measured on the same data. A lone value is not a best one."""
-    peers = [
-        each.numbers[index] for each in column.cells if each.numbers and each.comparison_group == cell.comparison_group
-    ]
-    values = [column.best_sign * float(number.format_value()) for number in peers if number.value is not None]
-    if not column.best_sign or len(values) < 2 or cell.numbers[index].value is None:
-        return False
-    return column.best_sign * float(cell.numbers[index].format_value()) == max(values)
+    peers = defaultdict(list)
+    for cell in column.cells if column.best_sign else []:
+        for index, number in enumerate(cell.numbers):
+            if number.value is not None:
+                peers[cell.comparison_group, index].append((cell.can_be_best, column.best_sign * number.value, number))
+    return {
+        key: max(entries, key=lambda entry: entry[:2])[2].format_value()
+        for key, entries in peers.items()
+        if len(entries) > 1
+    }

@@ -43,6 +43,11 @@ def get_line_style(index: int) -> str:
     return LINE_STYLES[index // len(COLORS) % len(LINE_STYLES)]
 
 
+def select_time_unit(max_seconds: float) -> tuple[str, int]:
+    """Return the unit for an axis of time, and its length in seconds."""
+    return ("hours", 3600) if max_seconds > 7200 else ("minutes", 60) if max_seconds > 120 else ("seconds", 1)
+
+
 @contextmanager
 def create_figure(path: Path, panel_count: int, scale: float = 1.0, min_height: float = 0) -> Iterator[list[Axes]]:
     """Yield the panels, then save `path` as PNG and PDF. The legend shows the first panel's labels."""

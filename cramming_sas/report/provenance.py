@@ -1,6 +1,9 @@
 """What the report states about each run: the commands that reproduce it, its settings and its data."""
 
 import shlex
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from ..config.blocks import BlockPreset
@@ -11,13 +14,15 @@ from ..config.units import format_count
 from ..errors import UserError
 from ..storage.documents import flatten_dict
 from ..storage.model_sources import read_model_config
+from ..storage.result_schemas import ResultSummary
 from ..storage.run_directory import RunDirectory
 from ..storage.schemas import JsonObject
-from ..tasks.glue import GLUE_TASKS
-from .results import RunResults
+from .grouping import GLUE_SUITE, get_suite
+from .results import RunResults, is_third_party, is_trained
 from .rows import Row
 
-NON_PRETRAINING_PREFIXES = "glue.", "task.", "blocks", "seeds", "checkpoint", "spread", "block_source", "out"
+NON_PRETRAINING_PREFIXES = "glue.", "task", "blocks", "seeds", "checkpoint", "spread", "block_source", "size_source"
+DATA_SOURCE_KEYS = "task.train_file", "task.validation_file", "glue.source"
 
 
 class RunDescription(NamedTuple):
@@ -29,32 +34,42 @@ class RunDescription(NamedTuple):
 
 
 def describe_runs(rows: list[Row]) -> list[RunDescription]:
-    descriptions = {}
+    # A directory's scores may be divided among several rows.
+    by_path: dict[Path, tuple[Row, RunResults]] = {}
     for row, result in [(each, result) for each in rows for result in each.results]:
+        _, merged = by_path.setdefault(result.directory.path, (row, replace(result, task_results=[])))
+        merged.task_results += result.task_results
+    descriptions = []
+    for path, (row, result) in by_path.items():
         run = result.directory
-        commands = [_format_pretraining_command(run)] if result.summary and run.config_path.exists() else []
+        commands = []
+        if result.summary and run.config_path.exists():
+            commands.append(_format_pretraining_command(run, result.summary))
         settings = flatten_dict(result.summary["settings"]) if result.summary else {}
         if result.finetuning:
-            commands += _format_finetuning_commands(result)
+            commands += _format_scoring_commands(result)
             settings |= flatten_dict({"glue": result.finetuning["glue"]})
         settings |= flatten_dict({"version": result.summary.get("versions", {})}) if result.summary else {}
         formatted = {key: format_value(value) for key, value in settings.items() if value not in (None, "")}
         label = row.label if result.finetuning or row.trial_count == 0 else row.base_label
-        path = str(result.directory.path)
-        descriptions[path] = RunDescription(label, path, commands, _describe_data(result), formatted)
-    return list(descriptions.values())
+        descriptions.append(RunDescription(label, str(path), commands, _describe_data(result), formatted))
+    return descriptions
 
 
 def _format_command(name: str, values: JsonObject) -> str:
     return shlex.join(["cramming-sas", name, *(f"{key}={format_value(value)}" for key, value in values.items())])
 
 
-def _format_pretraining_command(run: RunDirectory) -> str:
+def _format_pretraining_command(run: RunDirectory, summary: ResultSummary) -> str:
     """List the values that differ from the run's presets. A custom block's code is not run."""
+    fallback = _format_command("pretrain", {"config": run.config_path})
+    if is_third_party(summary):  # its defaults come from the model in `init`, which may not be at hand
+        return fallback
     try:
         stored = read_settings_file(run.config_path)
         del stored["format"]
-        name, source = stored["block"], stored.get("block_source")
+        name = stored["block"]
+        source = stored.get("block_source")
         if name in list_presets("block"):
             block = BlockPreset([name], None, load_preset("block", name), {})
         else:
@@ -63,41 +78,44 @@ def _format_pretraining_command(run: RunDirectory) -> str:
             )
         values = list_nondefault_values(stored, block)
     except (UserError, KeyError):  # the file is damaged, or names a preset that this installation lacks
-        return _format_command("pretrain", {"config": run.config_path})
+        return fallback
     values = {key: value for key, value in values.items() if not key.startswith(NON_PRETRAINING_PREFIXES)}
-    return _format_command("pretrain", values | {"block": source or name, "out": run.path})
+    sources = {"block": source or name, "size": stored.get("size_source") or stored["size"]}
+    return _format_command("pretrain", values | sources | {"out": run.path})
 
 
-def _format_finetuning_commands(result: RunResults) -> list[str]:
+def _format_scoring_commands(result: RunResults) -> list[str]:
     """Return one command for the GLUE tasks, and one for each task of the user's."""
-    manifest = result.finetuning
-    assert manifest
-    defaults = {key: info.default for key, info in describe_schema().items()}
-    if (
-        (summary := result.summary)
-        and summary["size"] in list_presets("size")
-        and summary["recipe"] in list_presets("recipe")
-    ):
-        presets = {
-            "size": summary["size"],
-            "recipe": summary["recipe"],
-            "data.row_length": summary["settings"]["data"]["row_length"],
-        }
-        defaults |= load_presets(presets, BlockPreset([summary["block"]], None, {}, {}))
-    values = {
-        key: value for key, value in flatten_dict({"glue": manifest["glue"]}).items() if value != defaults.get(key)
-    }
-    if summary and summary["settings"]["model"]["code_hash"]:
-        values["trust_remote_code"] = True
-    by_command: dict[str | None, JsonObject] = {}
+    assert result.finetuning
+    defaults = _load_finetuning_defaults(result.summary)
+    suites = defaultdict(list)
     for each in result.task_results:
-        is_glue = each["task"] in GLUE_TASKS
-        arguments = by_command.setdefault(None if is_glue else each["task"], dict(each.get("arguments", {})))
-        arguments["glue.seeds"] = sorted({*arguments.get("glue.seeds", []), each["seed"]})
-        if is_glue:
-            arguments["glue.tasks"] = sorted({*arguments.get("glue.tasks", []), each["task"]})
-    first, last = {"checkpoint": manifest["name"]}, {"out": result.directory.path}
-    return [_format_command("finetune", first | arguments | values | last) for arguments in by_command.values()]
+        suites[get_suite(each["task"])].append(each)
+    commands = []
+    for suite, task_results in suites.items():
+        first = task_results[0]
+        values = {"checkpoint": result.finetuning["name"]} | first.get("arguments", {})
+        if suite == GLUE_SUITE:
+            values["glue.tasks"] = sorted({each["task"] for each in task_results})
+        name = "finetune" if suite == GLUE_SUITE or is_trained(first) else "evaluate"
+        if name == "finetune":
+            values["glue.seeds"] = sorted({each["seed"] for each in task_results})
+            values |= {k: v for k, v in flatten_dict({"glue": first["settings"]}).items() if v != defaults.get(k)}
+        if result.summary and result.summary["settings"]["model"]["code_hash"]:
+            values["trust_remote_code"] = True
+        commands.append(_format_command(name, values | {"out": result.directory.path}))
+    return commands
+
+
+def _load_finetuning_defaults(summary: ResultSummary | None) -> JsonObject:
+    """Return the settings that `finetune` takes from a model's built-in presets, or else from the schema."""
+    defaults = {key: info.default for key, info in describe_schema().items()}
+    if summary is None:
+        return defaults
+    presets = {"size": summary["size"], "recipe": summary["recipe"]}
+    values: JsonObject = {group: name for group, name in presets.items() if name in list_presets(group)}
+    values["data.row_length"] = summary["settings"]["data"]["row_length"]
+    return defaults | load_presets(values, BlockPreset([summary["block"]], None, {}, {}))
 
 
 def _describe_data(result: RunResults) -> list[str]:
@@ -106,8 +124,8 @@ def _describe_data(result: RunResults) -> list[str]:
         amount = f"{format_count(run['tokens'])} tokens, {run.get('passes_over_data', 0):.3g} passes"
         lines.append(f"Pretraining: {run['source']}, {amount}, fingerprint {run['data_fingerprint']}")
     for name, each in {each["task"]: each for each in result.task_results}.items():
-        arguments, data = each.get("arguments", {}), each["data"]
-        source = arguments.get("task.train_file") or arguments.get("glue.source")
+        data = each["data"]
+        source = next(filter(None, map(each.get("arguments", {}).get, DATA_SOURCE_KEYS)), None)
         counts = (f"{count:,} {split} examples" for split, count in data["rows"].items())
         details = [source, "generated" * data["generated"], *counts, f"fingerprint {data['fingerprint']}"]
         if selection := each.get("selection"):

@@ -6,8 +6,11 @@ RTX 2080 Ti. BERT: as reported by Geiping and Goldstein, "Cramming" (ICML 2023).
 """
 
 from ..tasks.glue import AVERAGED_TASKS
-from ..tasks.protocols import apply_protocol
-from .rows import ResultFlag, Row, TaskCell
+from ..tasks.protocols import TRANSFER_SOURCE_JOB, TRANSFER_TASKS
+from .flags import ResultFlag
+from .protocols import TUNED
+from .rows import Row, ScoredTask, TaskCell
+from .task_cells import describe_protocol
 
 # Name, GLUE, its deviation, millions of parameters, speed, and the nine scores in the table's order.
 _RESULTS = [
@@ -30,20 +33,24 @@ _TUNED_RESULTS = [
 def build_published_rows() -> list[Row]:
     rows = []
     for name, glue, deviation, millions, speed, scores in _RESULTS:
-        remaining = iter(scores)
-        tasks = {
-            task.name: TaskCell(task, [next(remaining) for _ in task.dev_splits]) for task in AVERAGED_TASKS if scores
-        }
-        flags = {ResultFlag.PUBLISHED} if scores else {ResultFlag.PUBLISHED, ResultFlag.DIVERGED}
-        row = Row(f"{name} (published)", glue, deviation, flags, tasks, millions * 10**6, speed)
+        row = Row(name, glue=glue, deviation=deviation, parameter_count=millions * 10**6, relative_speed=speed)
+        remaining_scores = iter(scores)
+        for task in [ScoredTask.from_glue(each.name) for each in AVERAGED_TASKS if scores]:
+            row.tasks[task.name] = TaskCell(task, [next(remaining_scores) for _ in task.splits])
+        if not scores:
+            row.flags.add(ResultFlag.DIVERGED)
         if speed:
-            row.device, row.device_count = "RTX 2080 Ti", 1
+            row.device = "RTX 2080 Ti"
+            row.device_count = 1
         rows.append(row)
     for name, glue, millions, scores in _TUNED_RESULTS:
-        tasks = {
-            task.name: TaskCell(apply_protocol(task, "tuned"), [score, None][: len(task.dev_splits)])
-            for task, score in zip(AVERAGED_TASKS, scores, strict=True)
-        }
-        flags = {ResultFlag.PUBLISHED, ResultFlag.TUNED}
-        rows.append(Row(f"{name}, tuned (published)", glue, None, flags, tasks, millions * 10**6))
+        row = Row(name, TUNED, glue, parameter_count=millions * 10**6)
+        for each, score in zip(AVERAGED_TASKS, scores, strict=True):
+            task = ScoredTask.from_glue(each.name, TUNED)
+            details = describe_protocol(task, TUNED, TRANSFER_SOURCE_JOB[0] if task.name in TRANSFER_TASKS else None)
+            row.tasks[task.name] = TaskCell(task, [score, None][: len(task.splits)], details=details)
+        rows.append(row)
+    for row in rows:
+        row.label += " (published)"
+        row.flags.add(ResultFlag.PUBLISHED)
     return rows

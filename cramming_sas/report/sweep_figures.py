@@ -1,5 +1,6 @@
 """The report's figures of a result against each swept setting."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,14 +21,20 @@ def draw_sweeps(rows: list[Row], metric: Metric, directory: Path) -> Iterator[Fi
     for key in dict.fromkeys(key for row in rows for key in row.label_settings if key not in UNLISTED_KEYS):
         swept_rows = [row for row in rows if key in row.label_settings]
         candidates = dict.fromkeys([metric] if key.startswith(("glue.", "task.")) else [LOSS, metric])
-        metrics = [each for each in candidates if sum(each.compute_mean(row) is not None for row in swept_rows) > 1]
+        metrics = [each for each in candidates if _count_values(swept_rows, key, each) > 1]
         if metrics:
-            with create_figure(directory / f"sweep-{key}", len(metrics), scale=1.2) as panels:
+            name = "sweep-" + re.sub(r"[^\w.-]+", "_", key)
+            with create_figure(directory / name, len(metrics), scale=1.2) as panels:
                 for axes, each in zip(panels, metrics, strict=True):
                     _draw_panel(axes, swept_rows, key, each)
             titles = " and ".join(each.title for each in metrics)
             caption = "Lines join the means, and dots are single seeds. A run that diverged has no point."
-            yield FigureInfo(f"sweep-{key}", f"{titles} against {key}", caption)
+            yield FigureInfo(name, f"{titles} against {key}", caption)
+
+
+def _count_values(rows: list[Row], key: str, metric: Metric) -> int:
+    """Count the distinct values of the setting `key` at which `metric` was measured."""
+    return len({str(row.settings[key]) for row in rows if metric.get_samples(row)})
 
 
 def _draw_panel(axes: Axes, rows: list[Row], key: str, metric: Metric) -> None:
@@ -46,10 +53,10 @@ def _draw_panel(axes: Axes, rows: list[Row], key: str, metric: Metric) -> None:
             ((positions[format_setting_value(row.settings[key])], row) for row in series_rows), key=lambda p: p[0]
         )
         means = [float("nan") if (mean := metric.compute_mean(row)) is None else mean for _, row in points]
-        color, line_style = get_color(index), get_line_style(index)
-        axes.plot([x for x, _ in points], means, marker="o", label=label, color=color, linestyle=line_style)
+        color = get_color(index)
+        axes.plot([x for x, _ in points], means, marker="o", label=label, color=color, linestyle=get_line_style(index))
         for x, row in points:
-            values = [value for model_values in metric.get_samples(row) for value in model_values]
+            values = metric.list_values(row)
             axes.plot([x] * len(values), values, ".", color=color, alpha=0.5)
     axes.minorticks_off()
     axes.set_xticks(list(positions.values()), list(positions))

@@ -11,9 +11,10 @@ from ..console import TextTable, format_text_table
 from ..storage.schemas import JsonObject
 from ..storage.spreadsheets import escape_formula
 from ..tasks.glue import GLUE_TASKS
-from .columns import Cell, TableOptions, build_columns, format_legend, list_serialized_tasks
+from .columns import Cell, Number, TableOptions, build_columns, format_legend, list_serialized_tasks
+from .flags import COMPARABLE_FLAGS, FlagDetails, ResultFlag, sort_flags
 from .latex import format_latex
-from .rows import ResultFlag, Row, TaskCell, sort_flags
+from .rows import Row, ScoredTask, TaskCell, list_tasks
 
 DEFAULT_OPTIONS = TableOptions()
 
@@ -28,6 +29,19 @@ def format_cells(rows: list[Row], options: TableOptions = DEFAULT_OPTIONS) -> tu
     by_column += [[column.title, *map(_format_cell, column.cells)] for column in columns[1:]]
     legend = [f"({mark}) {note}" for mark, note in format_legend(rows, columns)]
     return [list(cells) for cells in zip(*by_column, strict=True)], legend
+
+
+def format_other_metric_cells(rows: list[Row]) -> dict[str, TextTable]:
+    """Return, by task title, a table with a line for each metric that the main table omits, and a column per row."""
+    tables = {}
+    for task in list_tasks(rows):
+        metrics = {row.label: row.tasks[task.name].other_metrics for row in rows if task.name in row.tasks}
+        if names := dict.fromkeys(name for values in metrics.values() for name in values):
+            lines = (
+                [name, *(Number(values.get(name)).format_value() for values in metrics.values())] for name in names
+            )
+            tables[task.title] = [["", *metrics], *lines]
+    return tables
 
 
 def escape_markdown(text: object) -> str:
@@ -47,7 +61,8 @@ def format_terminal(rows: list[Row], options: TableOptions) -> str:
 
 
 def format_csv(rows: list[Row], options: TableOptions) -> str:
-    records, text = _serialize_rows(rows, options), io.StringIO()
+    records = _serialize_rows(rows, options)
+    text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(escape_formula, records[0]))
     for record in records:
@@ -67,14 +82,15 @@ def _format_cell(cell: Cell) -> str:
 def _serialize_rows(rows: list[Row], options: TableOptions) -> list[JsonObject]:
     """Return the CSV and JSON fields, unrounded, ending with each setting in which the rows differ."""
     names = list(dict.fromkeys(name for row in rows for name in row.differing_settings))
-    records = [_serialize_row(row, rows, options.deviations) for row in rows]
+    tasks = list_serialized_tasks(rows)
+    records = [_serialize_row(row, tasks, options.deviations) for row in rows]
     return [
         record | {n: row.settings.get(n) for n in names if n not in record}
         for row, record in zip(rows, records, strict=True)
     ]
 
 
-def _serialize_row(row: Row, all_rows: list[Row], has_deviations: bool) -> JsonObject:
+def _serialize_row(row: Row, tasks: list[ScoredTask], has_deviations: bool) -> JsonObject:
     record = {
         "model": row.label,
         "glue": row.glue,
@@ -87,29 +103,36 @@ def _serialize_row(row: Row, all_rows: list[Row], has_deviations: bool) -> JsonO
         "device": row.device,
         "device_count": row.device_count,
         "backend": row.backend,
-        "pretraining_seeds": row.pretraining_seed_count,
+        "pretraining_seeds": len(row.runs) or None,
         "trials": row.trial_count,
         "published": ResultFlag.PUBLISHED in row.flags,
-        "comparable": row.flags <= {ResultFlag.PUBLISHED, ResultFlag.TUNED} and row.glue is not None,
+        "comparable": row.flags <= COMPARABLE_FLAGS and row.glue is not None,
     }
-    notes = [flag.description for flag in sort_flags(row.flags)]
+    notes = [flag.description + _format_detail(row.details, flag) for flag in sort_flags(row.flags)]
     trailing = {
-        "protocol": "tuned" if row.is_tuned else "cramming",
+        "protocol": row.protocol.name,
         "passes": row.passes,
         "corpus": row.corpus and row.corpus.fingerprint,
+        "flops": row.flops,
+        "seconds": row.seconds,
     }
-    for task in list_serialized_tasks(all_rows):
-        cell = row.tasks.get(task.name, TaskCell(task, [None] * len(task.dev_splits)))
-        names = [task.name + split.removeprefix("validation") for split in task.dev_splits]
+    for task in tasks:
+        cell = row.tasks.get(task.name, TaskCell(task, [None] * len(task.splits)))
+        names = [task.name + split.removeprefix("validation") for split in task.splits]
         if task.name not in GLUE_TASKS and task.name in (*record, *trailing, "notes"):
             names = [f"task_{task.name}"]
         record |= dict(zip(names, cell.scores, strict=True))
         if has_deviations:
             record |= {f"{name}_deviation": value for name, value in zip(names, cell.deviations, strict=True)}
         notes += [
-            f"{task.name} {f.description.partition(':')[0]}" for f in sort_flags(cell.flags - {ResultFlag.GENERATED})
+            f"{task.name} {flag.description.partition(':')[0]}{_format_detail(cell.details, flag)}"
+            for flag in sort_flags(cell.flags - {ResultFlag.GENERATED})
         ]
     return record | {"notes": "; ".join(notes)} | trailing
+
+
+def _format_detail(details: FlagDetails, flag: ResultFlag) -> str:
+    return f" ({details[flag]})" if flag in details else ""
 
 
 TABLE_FORMATS: dict[str, Callable[[list[Row], TableOptions], str]] = {

@@ -73,6 +73,7 @@ class RunSummary(TypedDict, total=False):
     size: str
     recipe: str
     parameters: int
+    vocab_size: int  # the tokenizer's, which may differ from `model.vocab_size`
     steps: int
     tokens: int
     seconds: float

@@ -54,7 +54,7 @@ def test_sweep_by_loss_alone_is_plotted_and_resumes(small_run_arguments, tmp_pat
     directories = compare(*arguments, "model.qk_norm=true", "sweep.train.lr=[1e-2,2e-3]", f"out={tmp_path}")
     assert [path.name for path in directories] == ["pre_ln-train.lr=0.01-seed0", "pre_ln-train.lr=0.002-seed0"]
     header, _, *rows = table(tmp_path).splitlines()
-    assert "GLUE" not in header and [row.split()[1] for row in rows] == ["(train.lr=0.002)", "(train.lr=0.01)"]
+    assert "GLUE" not in header and [row.split()[1] for row in rows[:2]] == ["(train.lr=0.002)", "(train.lr=0.01)"]
     assert "Loss against train.lr" in (tmp_path / "report/index.html").read_text()
 
 
@@ -68,6 +68,23 @@ def test_fine_tuning_sweep_shares_its_pretraining(small_run_arguments, tmp_path)
     )
     rows = json.loads(table(tmp_path, "json"))
     assert [(row["model"], row["trials"]) for row in rows] == [("SAS (glue.lr=0.0001)", 1), ("SAS (glue.lr=0.001)", 1)]
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_added_block_joins_the_table_and_the_report_with_its_options(small_run_arguments, tmp_path, capsys):
+    command = "compare", *small_run_arguments, "glue.tasks=[]", "budget=2ktok", f"out={tmp_path}", "--format", "json"
+    assert cli.main([*command, "block=sas", "sweep.train.lr=[1e-6,1e-2]"]) == 0
+    capsys.readouterr()
+    assert cli.main([*command, "block=pre_ln", "--best", "--metric", "loss", "--baseline", "sas"]) == 0
+    assert [row["model"] for row in json.loads(capsys.readouterr().out)] == ["Pre-LN", "SAS (train.lr=0.01)"]
+    assert "Against SAS (train.lr=0.01)" in (tmp_path / "report/index.html").read_text()
+
+
+@pytest.mark.parametrize(("option", "suggestion"), [({"baseline": "sass"}, "sas"), ({"metric": "rtee"}, "rte")])
+def test_report_options_are_checked_before_pretraining(small_run_arguments, tmp_path, option, suggestion):
+    with pytest.raises(UserError, match=f"Did you mean '{suggestion}'"):
+        compare(*small_run_arguments, "block=sas", *ONE_JOB, f"out={tmp_path / 'out'}", **option)
+    assert not (tmp_path / "out").exists()
 
 
 def test_ranks_of_a_spread_launch_take_whole_runs(small_run_arguments, corpus, tmp_path):
@@ -86,10 +103,11 @@ def test_ranks_of_a_spread_launch_take_whole_runs(small_run_arguments, corpus, t
 
 
 @pytest.mark.usefixtures("without_figures")
-def test_following_the_advice_for_a_damaged_manifest_restores_the_run(small_run_arguments, tmp_path):
+def test_resume_after_corrupt_manifest(small_run_arguments, tmp_path):
     arguments = *small_run_arguments, "block=sas", *ONE_JOB, f"out={tmp_path}"
     (run,) = compare(*arguments)
-    expected, manifest = table(run), run / "glue/model.json"
+    expected = table(run)
+    manifest = run / "glue/model.json"
     for content in "{", '{"format": "finetuning", "version": 2}':
         manifest.write_text(content)
         with pytest.raises(UserError, match="remove it"):
@@ -102,7 +120,7 @@ def test_following_the_advice_for_a_damaged_manifest_restores_the_run(small_run_
     assert table(run) == expected and write_report(run).exists()
 
 
-def test_report_survives_a_damaged_log_and_a_removed_summary(finished_run, tmp_path, caplog):
+def test_report_skips_a_corrupt_log_line_and_a_missing_summary(finished_run, tmp_path, caplog):
     run, other = (shutil.copytree(finished_run, tmp_path / name) for name in "ab")
     lines = (run / "metrics.jsonl").read_bytes().splitlines(keepends=True)
     (run / "metrics.jsonl").write_bytes(b"".join([*lines[:3], b"\0\0\xff" + lines[3], b"[]\n", b"{}\n", *lines[4:]]))

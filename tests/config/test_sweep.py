@@ -3,7 +3,12 @@ from pathlib import Path
 import pytest
 
 from cramming_sas import UserError
-from cramming_sas.commands.compare import list_runs
+from cramming_sas.config.loading import parse_overrides
+from cramming_sas.config.sweep import list_experiments
+
+
+def list_runs(*arguments):
+    return [experiment.pretraining for experiment in list_experiments(parse_overrides(arguments))]
 
 
 def test_sweep_is_the_product_of_settings_and_presets():

@@ -7,40 +7,9 @@ import tracemalloc
 
 import pytest
 
-from cramming_sas import UserError, differences, load_settings, write_report
-from cramming_sas.report.curves import read_curves
-from cramming_sas.tasks.glue import GLUE_TASKS
-from tests.helpers import write_score
-
-
-def test_welch_test_over_fine_tuning_seeds_is_labelled(write_run):
-    (result,) = differences([write_run("a", [0.60, 0.61, 0.62]), write_run("b", [0.50, 0.51, 0.52], "pre_ln")])
-    # Both deviations are 1, so the error is sqrt(2/3) with 4 degrees of freedom, where the 97.5% point is 2.776.
-    half = 2.776 * (2 / 3) ** 0.5
-    assert (result.points, result.low, result.high) == pytest.approx((10, 10 - half, 10 + half), abs=1e-3)
-    assert (result.baseline, result.verdict) == (
-        "Pre-LN",
-        "better (fine-tuning variance only)",
-    ) and result.p_value < 1e-3
-
-
-def test_pretraining_seeds_count_once_each(write_run, tmp_path):
-    for seed, (score, baseline_score) in enumerate([(0.6, 0.5), (0.4, 0.52)]):
-        write_run(f"a{seed}", [score, score + 0.001, score - 0.001], seed=seed)
-        write_run(f"b{seed}", [baseline_score, baseline_score + 0.001, baseline_score - 0.001], "pre_ln", seed=seed)
-    (result,) = differences(tmp_path, baseline="SAS-P")
-    assert (result.model, result.over, result.verdict) == ("Pre-LN", "2 and 2 pretraining seeds", "no clear difference")
-    assert result.high - result.low > 200
-    assert differences([tmp_path / name for name in ("a0", "b0", "b1")])[0].verdict == "too few seeds to tell"
-
-
-def test_untestable_difference_gives_its_reason(write_run):
-    base, other = write_run("base", [0.5, 0.6], "pre_ln"), write_run("other", [0.5])
-    assert differences([base, other])[0].verdict == "too few seeds to tell"
-    write_score(other, GLUE_TASKS["rte"], 0, 0.5, fingerprint="another")
-    assert differences([base, other])[0].verdict == "scored on different data"
-    shutil.rmtree(other / "glue/rte")
-    assert differences([base, other])[0].verdict == "no GLUE mean to compare"
+from cramming_sas import UserError, load_settings, write_report
+from cramming_sas.report.curves import Curves, read_curves, summarize_seeds
+from tests.report.conftest import write_task_score
 
 
 def test_page_is_self_contained_and_escapes_labels(write_run, finished_run, tmp_path):
@@ -52,7 +21,7 @@ def test_page_is_self_contained_and_escapes_labels(write_run, finished_run, tmp_
     page = write_report(tmp_path, published=True)
     text = page.read_text()
     assert "&lt;script&gt;" in text and "<script" not in text and "SAS-P (published)" in text
-    assert "fine-tuning variance only" in text
+    assert "too few seeds to tell; set seeds=[0,1]" in text
     names = {"loss", "schedule", "cost", "scores", "gains-1"}
     assert re.findall(r'(?:src|href)="([^,"]*)', text) == ["data:image/png;base64"] * len(names)
     for kind, magic in ("png", b"\x89PNG"), ("pdf", b"%PDF"):
@@ -65,22 +34,11 @@ def test_unrelated_index_html_is_not_overwritten(write_run, tmp_path):
         write_report(write_run("a", [0.5]), out=tmp_path)
 
 
-def test_difference_in_loss_or_in_some_tasks(write_run, tmp_path):
-    for seed in range(3):
-        write_run(f"a{seed}", [0.5], "pre_ln", seed=seed, val_loss=3 + seed / 100)
-        run = write_run(f"b{seed}", [0.5], seed=seed, val_loss=2.9 + seed / 100)
-        write_score(run, GLUE_TASKS["rte"], 0, 0.3 + seed / 100)
-    (loss,), (tasks,) = differences(tmp_path, metric="loss"), differences(tmp_path, metric="rte,mrpc")
-    assert (loss.points, loss.verdict, loss.over) == (pytest.approx(-0.1), "better", "3 and 3 pretraining seeds")
-    assert (tasks.points, tasks.verdict, tasks.metric) == (pytest.approx(-9.5), "worse", "RTE + MRPC")
-    other = write_run("other", [], "sas", overrides={"data.contents": "other"})
-    assert differences([tmp_path / "a0", other], metric="loss")[0].verdict == "scored on different data"
-
-
 def test_page_states_the_command_settings_and_data(finished_run, tmp_path):
     text = html.unescape(write_report(finished_run, tmp_path).read_text())
     _, command, *arguments = shlex.split(re.search("<pre>(.*?)</pre>", text)[1])
-    rebuilt, stored = load_settings(*arguments), load_settings(f"config={finished_run / 'config.yaml'}")
+    rebuilt = load_settings(*arguments)
+    stored = load_settings(f"config={finished_run / 'config.yaml'}")
     assert (command, rebuilt.model, rebuilt.train, rebuilt.data) == (
         "pretrain",
         stored.model,
@@ -103,3 +61,33 @@ def test_long_log_is_reduced_in_bounded_memory(tmp_path):
     tracemalloc.stop()
     assert peak_bytes < 5e6 and len(curves.means) <= 2000  # the parsed lines would take 15 MB
     assert {point["loss"] for point in curves.means} == {2.0} and curves.validations[-1]["val_loss"] == 19_999
+
+
+def test_band_is_the_mean_and_range_over_seeds_until_each_ends():
+    def make_log(loss, step_count):
+        return Curves(
+            [{"progress": step / 10, "tokens": 100 * step, "loss": loss} for step in range(1, step_count + 1)]
+        )
+
+    band = summarize_seeds([make_log(2, 10), make_log(3, 10), make_log(7, 4)], "tokens")
+    assert [values[2] for values in band] == pytest.approx([300, 4, 2, 7])
+    assert [values[-1] for values in band] == pytest.approx([1000, 2.5, 2, 3])
+
+
+def test_stale_figures_are_removed_and_other_files_stay(write_run, tmp_path):
+    runs = [write_run(f"lr{rate}", [], overrides={"train.lr": rate}) for rate in (1, 2)]
+    directory = write_report(runs, tmp_path / "out").parent
+    shutil.copy(directory / "sweep-train.lr.png", directory / "copy.png")
+    (directory / "sweep-mine.png").write_bytes(b"mine")
+    write_report(runs[0], directory)
+    expected = {"index.html", "cost.png", "cost.pdf", "copy.png", "sweep-mine.png"}
+    assert {path.name for path in directory.iterdir()} == expected
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_page_breaks_a_task_down_by_its_other_metrics(write_run, tmp_path):
+    for seed, score in enumerate([0.4, 0.6]):
+        metrics = {"accuracy": 0.7, "accuracy/<b>islands": score}
+        write_task_score(write_run(f"a{seed}", [0.5], seed=seed), "blimp", 0, metrics, settings={"epochs": 0})
+    text = write_report(tmp_path).read_text()
+    assert "<td>accuracy/&lt;b&gt;islands</td><td>50.0</td>" in text and "<pre>cramming-sas evaluate " in text

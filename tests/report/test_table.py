@@ -13,6 +13,7 @@ from cramming_sas import UserError, table
 from cramming_sas.report.published import build_published_rows
 from cramming_sas.tasks.glue import GLUE_TASKS
 from tests.helpers import read_json, write_score
+from tests.report.conftest import write_task_score
 
 
 def read_table_rows(*directories):
@@ -91,7 +92,7 @@ def test_flags_appear_in_every_format(write_run, change, flag, has_mean):
         assert table([run], name).count(mark) == 2  # at the task, and in the legend
 
 
-def test_a_diverged_pretraining_seed_is_not_left_out_silently(write_run):
+def test_diverged_pretraining_seed_is_flagged(write_run):
     (row,) = read_table_rows(write_run("a", [0.5]), write_run("b", [], seed=1, status="diverged"))
     assert row["glue"] is None and "diverged" in row["notes"]
 
@@ -114,7 +115,7 @@ def test_published_rows_are_optional_and_match_their_means(write_run):
             )
 
 
-def test_wrong_paths_and_files_are_rejected(write_run, tmp_path):
+def test_invalid_paths_and_files_are_rejected(write_run, tmp_path):
     for path, message in (tmp_path / "absent", "does not exist"), (tmp_path, "No run or scores"):
         with pytest.raises(UserError, match=message):
             table([path])
@@ -126,7 +127,8 @@ def test_wrong_paths_and_files_are_rejected(write_run, tmp_path):
 
 
 def test_scores_from_other_data_are_two_rows_in_either_order(write_run):
-    first, second = write_run("a", [0.5]), write_run("b", [0.7])
+    first = write_run("a", [0.5])
+    second = write_run("b", [0.7])
     write_score(second, GLUE_TASKS["rte"], 0, 0.7, fingerprint="other")
     assert [row["rte"] for row in read_table_rows(first, second)] == [50, 70]
     assert table([first, second]) == table([second, first])
@@ -153,6 +155,8 @@ def test_runs_are_found_at_any_depth_and_an_empty_argument_is_reported(write_run
     [
         ({"status": "unfinished"}, ["| SAS-P | (n) |", "(n) not finished"]),
         ({"status": "diverged"}, ["| SAS-P | (d) |"]),
+        ({"val_loss": 7.0}, ["7.00 (f)", "(f) frequencies"]),
+        ({"backend_fallback": "no C++ compiler"}, ["| SAS-P | (o) |", "(o) fallback", "(no C++ compiler)"]),
         ({"passes_over_data": 4.8}, ["| SAS-P | (e) |", "8k, 4.8 passes", "(e) repeated data"]),
     ],
 )
@@ -185,20 +189,6 @@ def test_swept_values_sort_numerically_whatever_their_directories(write_run, rat
     assert [row["train.lr"] for row in read_table_rows(*runs)] == sorted(rates)
 
 
-def test_best_row_of_each_block(write_run, tmp_path):
-    for block, rate, loss, score in (
-        ("sas", 1, 3, 0.6),
-        ("sas", 2, 2, 0.5),
-        ("pre_ln", 1, 4, 0.4),
-        ("pre_ln", 2, 5, 0.7),
-    ):
-        write_run(f"{block}{rate}", [score], block, val_loss=loss, overrides={"train.lr": rate})
-    for metric, expected in (None, [2, 1]), ("rte,mrpc", [2, 1]), ("loss", [1, 2]):
-        assert [row["train.lr"] for row in json.loads(table(tmp_path, "json", best=True, metric=metric))] == expected
-    with pytest.raises(UserError, match="Did you mean 'rte'"):
-        table(tmp_path, best=True, metric="rtee")
-
-
 def test_latex_has_booktabs_used_columns_bold_and_deviations(write_run):
     runs = write_run("a", [0.5, 0.6], "pre_ln"), write_run("b", [0.7, 0.8], rollbacks=1)
     text = table(runs, "latex")
@@ -221,3 +211,79 @@ def test_latex_compiles_within_the_text_width(write_run, tmp_path):
     command = ["pdflatex", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
     assert result.returncode == 0 and b"Overfull" not in result.stdout, result.stdout
+
+
+def test_row_with_one_pretraining_seed_is_flagged_among_rows_with_several(write_run):
+    single = write_run("a", [0.5], "sas")
+    assert "(s)" not in table([single, write_run("b", [0.5])])
+    lines = table([single, write_run("b", [0.5]), write_run("c", [0.6], seed=1)]).splitlines()
+    assert [line.split()[:2] for line in lines[2:4]] == [["SAS", "(s)"], ["SAS-P", "55.0±7.1"]]
+
+
+def test_block_options_are_in_the_label(write_run):
+    run = write_run("a", [], "gated", overrides={"model.block_options": {"gate_scale": 2}, "model.code_hash": "0a"})
+    assert read_table_rows(run)[0]["model"] == "gated (model.block_options.gate_scale=2)"
+    assert table(run, columns=["flops"]).split()[-1].startswith("~")
+
+
+def test_adapted_third_party_model_is_named_after_its_origin(write_run):
+    changes = {
+        "origin": {"name": "org/bert", "tokens": None},
+        "overrides": {"init": "0a", "model.block": "third_party"},
+    }
+    _, row = read_table_rows(write_run("a", [0.5]), write_run("b", [0.6], "bert", **changes))
+    assert (row["model"], row["glue"], row["flops"], row["speed"]) == ("org/bert, adapted", 60, None, None)
+    assert "token count is unknown" in row["notes"]
+
+
+def test_tasks_with_their_own_hyperparameters_and_seeds_share_a_row(write_run):
+    run = write_run("a", [0.5, 0.6])
+    write_task_score(run, "ner", 0, {"span_f1": 0.7}, settings={"lr": 0.1, "epochs": 9})
+    write_task_score(run, "blimp", 0, {"accuracy": 0.8}, settings={"epochs": 0})
+    (row,) = read_table_rows(run)
+    assert (row["glue"], row["ner"], row["blimp"], row["notes"]) == (pytest.approx(55), 70, 80, "")
+    assert "blimp (accuracy)  ner (span_f1)" in table(run)
+
+
+def test_untrained_score_joins_every_row_of_a_finetuning_sweep(write_run):
+    runs = [write_run("a", [0.5], lr=0.1), write_run("b", [0.6], lr=0.2)]
+    write_task_score(runs[0], "blimp", 0, {"accuracy": 0.8}, settings={"epochs": 0})
+    assert [(row["glue.lr"], row["rte"], row["blimp"]) for row in read_table_rows(*runs)] == [
+        (0.1, 50, 80),
+        (0.2, 60, 80),
+    ]
+
+
+def test_glue_tasks_with_different_hyperparameters_do_not_form_a_mean(write_run):
+    runs = [write_run("a", [0.5], lr=0.1), write_run("b", [0.6], lr=0.2)]
+    shutil.rmtree(runs[0] / "glue/rte")
+    for task in {task.name for task in (runs[1] / "glue").glob("*/")} - {"rte"}:
+        shutil.rmtree(runs[1] / "glue" / task)
+    assert [row["glue"] for row in read_table_rows(*runs)] == [None, None]
+
+
+def test_task_that_one_pretraining_seed_lacks_is_flagged(write_run):
+    runs = [write_run("a", [0.5]), write_run("b", [0.6], seed=1)]
+    write_task_score(runs[0], "ner", 0, {"span_f1": 0.7})
+    (row,) = read_table_rows(*runs)
+    assert (row["glue"], row["notes"]) == (pytest.approx(55), "ner missing")
+
+
+def test_truncated_and_leaked_examples_are_counted(write_run):
+    run = write_run("a", [0.5])
+    counts = {"truncated_rows": {"train": 1200, "validation": 3}, "leaked_rows": 7}
+    write_task_score(run, "topics", 0, {"accuracy": 0.9}, **counts)
+    text = table(run)
+    assert "90.0 (wl)" in text and "(topics 1,200 of 2,000 train, 3 of 50 validation)" in text and "(topics 7)" in text
+    assert read_table_rows(run)[0]["notes"] == (
+        "topics truncated (1,200 of 2,000 train, 3 of 50 validation); topics leaked (7)"
+    )
+
+
+def test_tuned_legend_mentions_transfer_only_for_tasks_that_use_it(write_run):
+    run = write_run("a", [0.5])
+    tuned = {"protocol": "tuned"}
+    write_task_score(run, "topics", 0, {"accuracy": 0.9}, settings=tuned, selection={"started_from": None})
+    legend = table(run).splitlines()[-1]
+    assert legend.startswith("(t) tuned") and "MNLI" not in legend
+    assert "STS-B starts from MNLI and is scored by spearmanr; RTE starts from MNLI;" in table([], published=True)
