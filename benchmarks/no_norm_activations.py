@@ -12,7 +12,8 @@ from cramming_sas.model import SasModel
 from cramming_sas.tasks.glue import GLUE_TASKS
 from cramming_sas.tasks.readers import read_split
 
-EXAMPLE_COUNT, DROPOUT = 512, 0.1
+EXAMPLE_COUNT = 512
+DROPOUT = 0.1
 
 
 def add_attention_output_dropout(model: SasModel) -> SasModel:

@@ -14,7 +14,8 @@ from tests.kernels.interpreter import instrument_interpreter
 from tests.mock_hub import MockHub
 
 # The Hub's clients read these on import. They keep the tests away from the network or the user's caches.
-HUB, HOME = MockHub(), tempfile.mkdtemp(prefix="cramming-sas-tests-")
+HUB = MockHub()
+HOME = tempfile.mkdtemp(prefix="cramming-sas-tests-")
 os.environ.update(
     HF_ENDPOINT=HUB.url,
     HF_HOME=f"{HOME}/hub",

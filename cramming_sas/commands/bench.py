@@ -26,7 +26,8 @@ logger = logging.getLogger(__name__)
 
 BASELINE_BLOCK = "pre_ln"
 TIMED_MICRO_BATCHES = 4
-MIN_ROUNDS, MIN_SECONDS = 3, 8.0
+MIN_ROUNDS = 3
+MIN_SECONDS = 8.0
 
 
 # The field names of these two classes are the keys of `--format json`.
@@ -134,7 +135,8 @@ def bench(*arguments: str) -> BenchResult:
         step = baseline if block == BASELINE_BLOCK else StepBenchmark(settings, runtime)
         parts = [part for s in dict.fromkeys([baseline, step]) for part in (s.accumulate_gradients, s.step_optimizers)]
         matmul_seconds, *seconds = time_interleaved([matmuls, *parts], runtime.device, MIN_ROUNDS, MIN_SECONDS)
-        speed, matmul_rate = step.compute_tokens_per_second(*seconds[-2:]), matmuls.flops / matmul_seconds
+        speed = step.compute_tokens_per_second(*seconds[-2:])
+        matmul_rate = matmuls.flops / matmul_seconds
         flops = count_flops_per_token(step.module)
         return BlockSpeed(
             block=block,
@@ -148,5 +150,6 @@ def bench(*arguments: str) -> BenchResult:
             micro_batch=step.module.micro_batch_size,
         )
 
-    device, speeds = runtime.device, list(map(measure_block, blocks))
+    device = runtime.device
+    speeds = list(map(measure_block, blocks))
     return BenchResult(common.size, device.name, device.precision, backend, baseline.module.is_compiled, speeds)

@@ -26,7 +26,8 @@ def compute_attention(
     storage format of hidden states. The returned function takes the output's gradient and a tensor for that of
     `projected`. It accumulates `gains.grad`, and returns the identity term's gradient.
     """
-    layout, token_count = context.layout, len(projected)
+    layout = context.layout
+    token_count = len(projected)
     width = projected.shape[1] // 3 if norm is None else norm.hidden.shape[1]
     dropout = None
     if context.dropout:
@@ -72,10 +73,13 @@ def _select_tiles(
     layout: SequenceLayout, head_count: int, head_size: int, stride: int
 ) -> tuple[AttentionShape, dict[str, int], dict[str, int]]:
     """Return the shape, and the launch options of each pass. All fit in the 99 KiB of shared memory of an Ada GPU."""
-    padded_head_size, length = triton.next_power_of_2(head_size), layout.max_length
+    padded_head_size = triton.next_power_of_2(head_size)
+    length = layout.max_length
     if 64 < length <= 128 and padded_head_size <= 64:
         # 128 registers per thread let two programs share a multiprocessor. The backward pass would spill.
-        tile_size, forward_options, backward_options = 128, {"num_warps": 8, "maxnreg": 128}, {"num_warps": 8}
+        tile_size = 128
+        forward_options = {"num_warps": 8, "maxnreg": 128}
+        backward_options = {"num_warps": 8}
     else:
         tile_size = SHORT_TILE_SIZE if length <= SHORT_TILE_SIZE else TILE_SIZE
         forward_options = backward_options = {"num_warps": 4, "num_stages": 2 if padded_head_size <= 64 else 1}

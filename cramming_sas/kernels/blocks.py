@@ -17,7 +17,8 @@ def build_sublayers(
     block: Any, taps: Tensor | None, head_count: int, gains: Tensor | None, dtype: torch.dtype
 ) -> list[Sublayer]:
     """`taps` are those of the short convolution before `block`. The first sublayer has the attention."""
-    attention, mlp = _build_attention(block.attention, head_count, gains, dtype), _build_mlp(block, dtype)
+    attention = _build_attention(block.attention, head_count, gains, dtype)
+    mlp = _build_mlp(block, dtype)
     first_norm = block.norm1 if isinstance(block.norm1, nn.LayerNorm) else None
     second_norm: Any = getattr(block, "norm2", None)
     skip: Literal["input"] | None = "input" if block.has_skip and block.alpha_sa.value else None

@@ -9,7 +9,8 @@ from .layout import Stream
 from .reduction import accumulate_partials
 from .tiles import load_sum, load_vector
 
-TILE_ROWS, TILE_COLUMNS = 64, 64
+TILE_ROWS = 64
+TILE_COLUMNS = 64
 
 
 @triton.jit

@@ -24,7 +24,8 @@ class FusedEncoder:
     """
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        self.model, self.dtype = model, dtype
+        self.model = model
+        self.dtype = dtype
         self.gains = None if model.blocks[0].has_skip else AttentionGains(model.blocks)
         embedding_norm = model.embedding_norm if isinstance(model.embedding_norm, nn.LayerNorm) else None
         self.sublayers: list[Sublayer] = [NormSublayer(FusedNorm(embedding_norm), has_dropout=True)]
@@ -54,8 +55,10 @@ class FusedEncoder:
 
     def __call__(self, input_ids: Tensor, layout: SequenceLayout, output_indices: Tensor | None = None) -> Tensor:
         """The last hidden states of `input_ids` [tokens]: of all tokens, or of the distinct `output_indices`."""
-        model, config = self.model, self.model.config
-        embeddings, rotation_table = model.embed_tokens(input_ids), None
+        model = self.model
+        config = self.model.config
+        embeddings = model.embed_tokens(input_ids)
+        rotation_table = None
         positions = torch.arange(layout.max_length, device=input_ids.device)
         if model.position_scale is None:
             head_size = config.hidden_size // config.num_attention_heads

@@ -19,7 +19,8 @@ class AttentionGains:
         self.value_gains = [first_values.alpha.weight] if hasattr(first_values, "alpha") else []
         self.parameters = [*self.head_gains, *self.branch_gains, *self.value_gains]
         shape = len(blocks), len(self.head_gains[0]), GAIN_COUNT.value
-        self.folded, self.folded_grad = self.head_gains[0].new_zeros(shape), self.head_gains[0].new_zeros(shape)
+        self.folded = self.head_gains[0].new_zeros(shape)
+        self.folded_grad = self.head_gains[0].new_zeros(shape)
         self.layers = self.folded.unbind()
         for layer, grad in zip(self.layers, self.folded_grad, strict=True):
             layer.grad = grad

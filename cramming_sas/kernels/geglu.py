@@ -6,7 +6,8 @@ from torch import Tensor
 
 from .tiles import load_tile, store_tile
 
-TILE_ROWS, TILE_COLUMNS = 4, 256
+TILE_ROWS = 4
+TILE_COLUMNS = 256
 
 
 @triton.jit
@@ -42,7 +43,8 @@ def geglu_kernel(
         store_tile(activated, up * gate * cdf, rows, columns, token_count, WIDTH, WIDTH)
     else:
         grad = load_tile(activated, rows, columns, token_count, WIDTH, WIDTH).to(tl.float32)
-        up_grad, gate_grad = grad * gate * cdf, grad * up * (cdf + gate * density)
+        up_grad = grad * gate * cdf
+        gate_grad = grad * up * (cdf + gate * density)
         store_tile(projected_grad, up_grad, rows, columns, token_count, WIDTH, stride)
         store_tile(projected_grad + WIDTH, gate_grad, rows, columns, token_count, WIDTH, stride)
 

@@ -14,7 +14,9 @@ from .reduction import accumulate_partials
 from .tiles import decode_hidden, encode_hidden, get_hidden_dtype, load_sum, load_tile, load_vector, store_tile
 from .weights import get_stacked_gradient
 
-TILE_ELEMENTS, ELEMENTS_PER_WARP, MAX_WARP_COUNT = 2048, 512, 16
+TILE_ELEMENTS = 2048
+ELEMENTS_PER_WARP = 512
+MAX_WARP_COUNT = 16
 # Each program of the backward pass loops over tiles, and writes one partial gradient of the norm's parameters.
 MAX_BACKWARD_PROGRAMS = 528
 PIPELINE_STAGES = 3  # shared memory holds this many tiles, so rows wider than TILE_ELEMENTS are not pipelined
@@ -39,7 +41,8 @@ def norm_forward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    columns = tl.arange(0, COLUMNS)
     offsets = rows[:, None] * WIDTH + columns[None, :]
     mask = (rows < token_count)[:, None] & (columns < WIDTH)[None, :]
     x = load_sum(residual, branch, offsets, mask)
@@ -68,7 +71,8 @@ def norm_forward_kernel(
 @triton.jit
 def load_statistics(statistics: tl.tensor, rows: tl.tensor, row_count: int) -> tuple[tl.tensor, tl.tensor]:
     """Each row's mean and inverse standard deviation, as columns."""
-    pointers, valid = statistics + 2 * rows[:, None], rows[:, None] < row_count
+    pointers = statistics + 2 * rows[:, None]
+    valid = rows[:, None] < row_count
     return tl.load(pointers, valid, 0.0), tl.load(pointers + 1, valid, 0.0)
 
 
@@ -89,7 +93,8 @@ def norm_backward_kernel(
 ) -> None:
     columns = tl.arange(0, COLUMNS)
     gain = load_vector(weight, columns, WIDTH)[None, :]
-    weight_grad, bias_grad = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    weight_grad = tl.zeros((ROWS, COLUMNS), tl.float32)
+    bias_grad = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in tl.range(tl.program_id(0) * ROWS, token_count, tl.num_programs(0) * ROWS, num_stages=STAGES):
         rows = start + tl.arange(0, ROWS)
         grad = load_tile(output_grad, rows, columns, token_count, WIDTH, WIDTH).to(tl.float32)
@@ -118,15 +123,19 @@ class NormOutput(NamedTuple):
 
 class FusedNorm:
     def __init__(self, norm: nn.LayerNorm | None, taps: Tensor | None = None) -> None:
-        self.norm, self.taps = norm, taps
+        self.norm = norm
+        self.taps = taps
 
     def forward(
         self, inputs: Stream, context: EncoderContext, as_operand: bool = True, as_hidden: bool = False
     ) -> tuple[NormOutput, Callable[[Tensor, Tensor | None], Tensor]]:
         """The returned function maps the gradients of the norm's output and of `hidden` to that of `inputs`."""
-        norm, taps, positions = self.norm, self.taps, context.layout.positions
+        norm = self.norm
+        taps = self.taps
+        positions = context.layout.positions
         template = next(term for term in inputs if term is not None)
-        (token_count, width), hidden_dtype = template.shape, get_hidden_dtype(context.dtype)
+        (token_count, width) = template.shape
+        hidden_dtype = get_hidden_dtype(context.dtype)
         is_summed = inputs.branch is None and taps is None
         hidden = template if is_summed else torch.empty_like(template, dtype=hidden_dtype)
         statistics = norm.weight.new_empty(token_count, 2) if norm else None
@@ -174,7 +183,8 @@ def _backpropagate_norm(
     token_count, width = hidden.shape
     config = _select_tile(width)
     program_count = min(triton.cdiv(token_count, 2 * config["ROWS"]), MAX_BACKWARD_PROGRAMS)
-    hidden_grad, partials = torch.empty_like(output_grad), statistics.new_empty(program_count, 2, width)
+    hidden_grad = torch.empty_like(output_grad)
+    partials = statistics.new_empty(program_count, 2, width)
     norm_backward_kernel[(program_count,)](
         hidden,
         statistics,

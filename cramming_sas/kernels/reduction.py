@@ -6,7 +6,8 @@ from torch import Tensor
 
 from .tiles import load_tile, load_vector
 
-TILE_ROWS, TILE_COLUMNS = 256, 16
+TILE_ROWS = 256
+TILE_COLUMNS = 16
 
 
 @triton.jit(do_not_specialize=["row_count"])

@@ -93,12 +93,16 @@ class BranchSublayer:
         skip: Literal["input", "normalized"] | None,
         dtype: torch.dtype,
     ) -> None:
-        self.norm, self.attention, self.mlp, self.skip = norm, attention, mlp, skip
+        self.norm = norm
+        self.attention = attention
+        self.mlp = mlp
+        self.skip = skip
         branches = [branch for branch in (mlp, attention) if branch]
         self.projection = StackedLinear([matrix for branch in branches for matrix in branch.matrices], dtype)
         self.linears = [self.projection, *(branch.projection for branch in branches if branch.projection)]
         boundary = sum(len(matrix.weight) for matrix in mlp.matrices) if mlp else 0
-        self.mlp_columns, self.attention_columns = slice(0, boundary), slice(boundary, None)
+        self.mlp_columns = slice(0, boundary)
+        self.attention_columns = slice(boundary, None)
 
     def forward(
         self, inputs: Stream, context: EncoderContext, output_indices: Tensor | None = None
@@ -142,10 +146,13 @@ class BranchSublayer:
         self, operand: Tensor, mlp_indices: Tensor | None
     ) -> tuple[Tensor, Callable[[Tensor, Tensor | None], Tensor]]:
         """The input projection. With `mlp_indices`, the MLP's columns have those tokens alone, in the first rows."""
-        linear, mlp_columns, attention_columns = self.projection, self.mlp_columns, self.attention_columns
+        linear = self.projection
+        mlp_columns = self.mlp_columns
+        attention_columns = self.attention_columns
         if mlp_indices is None:
             return linear.forward(operand), functools.partial(linear.backward, operand)
-        selected, projected = operand.index_select(0, mlp_indices), operand.new_empty(len(operand), len(linear.operand))
+        selected = operand.index_select(0, mlp_indices)
+        projected = operand.new_empty(len(operand), len(linear.operand))
         torch.mm(selected, linear.operand[mlp_columns].T, out=projected[: len(selected), mlp_columns])
         torch.mm(operand, linear.operand[attention_columns].T, out=projected[:, attention_columns])
 

@@ -36,7 +36,8 @@ REQUIRED_CONFIG = {
 # In a block with skip connections these gains are constants.
 REQUIRED_CONFIG_WITH_SKIP = {"beta_sa": (None, 1), "beta_ff": (None, 1)}
 MIN_COMPUTE_CAPABILITY = 8, 0
-MIN_HEAD_SIZE, MAX_HEAD_SIZE = 32, 128
+MIN_HEAD_SIZE = 32
+MAX_HEAD_SIZE = 128
 MAX_SEQUENCE_LENGTH = 512
 MAX_CONVOLUTION_RADIUS = 8
 MAX_TENSOR_ELEMENTS = 2**30  # the kernels index with int32

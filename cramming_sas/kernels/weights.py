@@ -9,7 +9,8 @@ from torch import Tensor
 
 def get_stacked_gradient(parameters: Sequence[Tensor]) -> Tensor:
     """One view of the gradients of `parameters`, concatenated along dimension 0. They must be adjacent in memory."""
-    first, last = parameters[0].grad, parameters[-1].grad
+    first = parameters[0].grad
+    last = parameters[-1].grad
     assert first is not None and last is not None
     element_count = sum(parameter.numel() for parameter in parameters)
     assert last.data_ptr() + last.nbytes == first.data_ptr() + element_count * first.itemsize

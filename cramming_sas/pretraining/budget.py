@@ -12,7 +12,9 @@ from .suspension import get_suspension_monitor
 
 class Budget:
     def __init__(self, text: str, sequence_length: int, distributed: DistributedContext) -> None:
-        self.text, self.sequence_length, self.distributed = text, sequence_length, distributed
+        self.text = text
+        self.sequence_length = sequence_length
+        self.distributed = distributed
         self.amount = parse_amount(text, "budget")
         self.is_timed = self.amount.unit == "seconds"
         # Where training ends: in seconds, or in tokens rounded up to full sequences.
@@ -41,7 +43,8 @@ class Budget:
     def _read_clock(self) -> tuple[float, float]:
         """Return the seconds since the clock was set, and how many of those the process was suspended for."""
         while True:
-            suspended, now = self._monitor.get_suspended_seconds(), time.monotonic()
+            suspended = self._monitor.get_suspended_seconds()
+            now = time.monotonic()
             if suspended == self._monitor.get_suspended_seconds():
                 return now - self._start_time, suspended - self._initial_suspension
 

@@ -10,10 +10,12 @@ MAX_CONSECUTIVE_SPIKE_STEPS = 20
 SPIKE_THRESHOLD = 1.0  # nats above the best smoothed loss
 EMA_DECAY = 0.9
 # The smoothed loss has risen if it exceeds its best by MIN_RISE, plus what a batch of this few predictions explains.
-MIN_RISE, RISE_NOISE = 0.25, 3.5
+MIN_RISE = 0.25
+RISE_NOISE = 3.5
 # A validation loss this close to the unigram loss means that the model ignores the context. A training loss is
 # noisier, and depends on the curriculum.
-UNIGRAM_VALIDATION_MARGIN, UNIGRAM_TRAINING_MARGIN = 0.15, 0.5
+UNIGRAM_VALIDATION_MARGIN = 0.15
+UNIGRAM_TRAINING_MARGIN = 0.5
 # A run whose loss rose before it had passed the unigram loss has this many steps to recover.
 RECOVERY_STEPS = 1000
 # The attribute that each key in state.json stores.
@@ -82,7 +84,8 @@ class DivergenceDetector:
         if has_spike and val_loss > best_val_loss + SPIKE_THRESHOLD / 2:
             return f"the validation loss rose from {best_val_loss:.2f} to {val_loss:.2f}"
         if self.is_spike_persistent:
-            self.best_loss, self.spike_steps = self.ema_loss, 0
+            self.best_loss = self.ema_loss
+            self.spike_steps = 0
         self.best_val_loss = min(best_val_loss, val_loss)
         return None
 

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-MASK_FRACTION, RANDOM_FRACTION = 0.8, 0.1
-DRAW_BITS, FLOAT32_BITS = 20, 24
+MASK_FRACTION = 0.8
+RANDOM_FRACTION = 0.1
+DRAW_BITS = 20
+FLOAT32_BITS = 24
 
 
 class TrainingBatch(NamedTuple):

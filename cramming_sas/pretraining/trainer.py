@@ -30,8 +30,10 @@ from .train_module import SecondsPerSequence, TrainModule
 
 logger = logging.getLogger(__name__)
 
-MAX_ROLLBACKS, MAX_ROLLBACK_FRACTION = 1, 0.5
-VALIDATIONS_PER_RUN, GAIN_LOGS_PER_RUN = 50, 100
+MAX_ROLLBACKS = 1
+MAX_ROLLBACK_FRACTION = 0.5
+VALIDATIONS_PER_RUN = 50
+GAIN_LOGS_PER_RUN = 100
 # Training tokens per validation token, at least. This keeps validation near 2% of a short run's time.
 MIN_TRAINING_TO_VALIDATION_RATIO = 16
 # How long the first step waits for the checksums. A larger corpus is verified during training.
@@ -46,11 +48,16 @@ class Trainer:
     def __init__(
         self, train_module: TrainModule, corpus: Corpus, metrics_logger: MetricsLogger, timings: SecondsPerSequence
     ) -> None:
-        self.train_module, self.corpus, self.metrics_logger = train_module, corpus, metrics_logger
-        self.settings, self.distributed, self.run = train_module.settings, train_module.distributed, metrics_logger.run
+        self.train_module = train_module
+        self.corpus = corpus
+        self.metrics_logger = metrics_logger
+        self.settings = train_module.settings
+        self.distributed = train_module.distributed
+        self.run = metrics_logger.run
         self.sampler = CurriculumSampler(corpus, self.settings.seed)
         self.validation_sequences = corpus.load_validation_sequences()
-        self.verifier, self.is_corpus_verified = ShardVerifier(corpus), False
+        self.verifier = ShardVerifier(corpus)
+        self.is_corpus_verified = False
         self.unigram_loss = self.distributed.run_on_main_process(lambda: compute_unigram_loss(corpus))
         self.validation_seconds = timings.validation * len(self.validation_sequences) / self.distributed.world_size
         self.budget = Budget(self.settings.budget, corpus.sequence_length, self.distributed)
@@ -128,7 +135,9 @@ class Trainer:
 
     def load_batch(self, batch_size: int, progress: float) -> tuple[BatchIndices, range, np.ndarray]:
         """Return the batch, this rank's part of it and that part's sequences. Start reading the next batch."""
-        state, rank, world_size = self.state, self.distributed.rank, self.distributed.world_size
+        state = self.state
+        rank = self.distributed.rank
+        world_size = self.distributed.world_size
         # Under a time budget, the progress at the end of the step is extrapolated from the throughput so far.
         progress_per_token = progress / max(state.tokens, 1) if self.budget.is_timed else 1 / self.budget.limit
 
@@ -147,7 +156,9 @@ class Trainer:
 
     def train_step(self, should_stop: Callable[[], bool]) -> StepMetrics | None:
         """Take one optimizer step. If any rank is asked to stop, leave the state unchanged and return None."""
-        state, module, length = self.state, self.train_module, self.corpus.sequence_length
+        state = self.state
+        module = self.train_module
+        length = self.corpus.sequence_length
         progress = self.budget.compute_progress(self.budget.synchronize_clock(), state.tokens)
         batch_size = self.budget.clamp_batch_size(compute_batch_size(progress, self.settings.train), state.tokens)
         indices, part, sequences = self.load_batch(batch_size, progress)
@@ -161,7 +172,8 @@ class Trainer:
             module.zero_grad()
             return None
 
-        loss, learning_rate = totals.loss / totals.sequence_count, compute_learning_rate(progress, self.settings.train)
+        loss = totals.loss / totals.sequence_count
+        learning_rate = compute_learning_rate(progress, self.settings.train)
         loss_scale = module.grad_scaler.get_scale()
         norm = module.step_optimizers(learning_rate, gradient_scale=batch_size / totals.sequence_count)
         # GradScaler overflow is expected while the loss scale is above 1.
@@ -169,10 +181,12 @@ class Trainer:
         mask_rate = 1 if self.settings.model.causal else self.settings.train.mask_rate
         state.divergence_detector.record_loss(loss, is_non_finite, totals.sequence_count * length * mask_rate)
         state.skipped_steps += not math.isfinite(norm)
-        state.step, state.cursors = state.step + 1, indices.next_cursors
+        state.step = state.step + 1
+        state.cursors = indices.next_cursors
         state.tokens += totals.sequence_count * length
         state.seconds = self.budget.synchronize_clock()
-        previous_progress, state.progress = state.progress, self.budget.compute_progress(state.seconds, state.tokens)
+        previous_progress = state.progress
+        state.progress = self.budget.compute_progress(state.seconds, state.tokens)
         metrics = StepMetrics(
             step=state.step,
             tokens=state.tokens,
@@ -188,7 +202,8 @@ class Trainer:
         return metrics
 
     def is_validation_due(self) -> bool:
-        state, min_tokens = self.state, MIN_TRAINING_TO_VALIDATION_RATIO * self.validation_sequences.size
+        state = self.state
+        min_tokens = MIN_TRAINING_TO_VALIDATION_RATIO * self.validation_sequences.size
         # Early on the interval doubles, so that a long run has a baseline for divergence within its first minutes.
         interval = min(1 / VALIDATIONS_PER_RUN, state.validated_at_progress)
         is_scheduled = (
@@ -203,7 +218,8 @@ class Trainer:
         state = self.state
         metrics["val_loss"] = state.val_loss = self.train_module.compute_validation_loss(self.validation_sequences)
         self.check_kernels()
-        state.validated_at_tokens, state.validated_at_progress = state.tokens, state.progress
+        state.validated_at_tokens = state.tokens
+        state.validated_at_progress = state.progress
         baselines = math.log(self.corpus.vocab_size), self.unigram_loss
         return state.divergence_detector.check_divergence(state.val_loss, *baselines, state.step, state.progress >= 1)
 
@@ -211,7 +227,8 @@ class Trainer:
         return not self.budget.is_timed or self.state.seconds + 2 * seconds < self.budget.limit
 
     def is_checkpoint_due(self) -> bool:
-        state, (seconds, tokens) = self.state, self._last_checkpoint
+        state = self.state
+        (seconds, tokens) = self._last_checkpoint
         is_scheduled = self.checkpoint_interval.is_reached(state.seconds - seconds, state.tokens - tokens)
         # Scheduled checkpoints wait for the checksums, so that none holds steps on a damaged shard.
         return state.progress >= 1 or (
@@ -220,10 +237,12 @@ class Trainer:
 
     def save_checkpoint(self) -> bool:
         state = self.state
-        state.seconds, state.grad_scaler = self.budget.synchronize_clock(), self.train_module.grad_scaler.state_dict()
+        state.seconds = self.budget.synchronize_clock()
+        state.grad_scaler = self.train_module.grad_scaler.state_dict()
         saved_state = dataclasses.replace(state)
         if state.divergence_detector.is_loss_stable and state.step > state.stable_step:
-            saved_state.rollback_step, saved_state.stable_step = state.stable_step, state.step
+            saved_state.rollback_step = state.stable_step
+            saved_state.stable_step = state.step
 
         def write_checkpoint() -> tuple[bool, float]:
             self.metrics_logger.flush_metrics()
@@ -233,7 +252,8 @@ class Trainer:
         is_saved, state.save_seconds = self.distributed.run_on_main_process(write_checkpoint)
         self._last_checkpoint = state.seconds, state.tokens
         if is_saved:
-            state.rollback_step, state.stable_step = saved_state.rollback_step, saved_state.stable_step
+            state.rollback_step = saved_state.rollback_step
+            state.stable_step = saved_state.stable_step
             self.write_summary("unfinished")
         return is_saved
 
@@ -276,7 +296,8 @@ class Trainer:
     def roll_back(self, cause: str) -> None:
         """Restore the weights and optimizers, but not the data position or the budget, to skip the bad batches."""
         self.verify_corpus(timeout=None)  # a damaged shard may be the cause
-        state, max_step = self.state, self.state.rollback_step
+        state = self.state
+        max_step = self.state.rollback_step
         step = self.distributed.run_on_main_process(lambda: self.checkpoints.find_latest_valid_step(max_step))
         restored = None if step is None else self.load_checkpoint(step)
         # A model that lost most of its training would misrepresent its budget.
@@ -286,7 +307,8 @@ class Trainer:
             again = " again, after a rollback" if state.rollbacks else ""
             raise Diverged(f"Training diverged at step {state.step}{again}: {cause}. Try a lower train.lr.")
         logger.warning("Training diverged at step %d: %s. Rolling back to step %d.", state.step, cause, step)
-        state.divergence_detector, state.val_loss = restored.divergence_detector, restored.val_loss
+        state.divergence_detector = restored.divergence_detector
+        state.val_loss = restored.val_loss
         state.rollback_step = state.stable_step = restored.step
         state.rollbacks += 1
         self.save_checkpoint()
@@ -297,7 +319,9 @@ class Trainer:
             save_model(self.train_module.model, self.run.template_directory, temporary_directory)
 
     def write_summary(self, status: RunStatus, cause: str | None = None) -> RunSummary:
-        state, seconds, runtime = self.state, self.budget.synchronize_clock(), self.train_module.runtime
+        state = self.state
+        seconds = self.budget.synchronize_clock()
+        runtime = self.train_module.runtime
         changes = RunSummary(
             status=status,
             steps=state.step,
@@ -325,7 +349,8 @@ class Trainer:
         return self.distributed.run_on_main_process(lambda: self.run.update_summary(changes))
 
     def format_progress(self, metrics: StepMetrics) -> str:
-        state, budget = self.state, self.budget
+        state = self.state
+        budget = self.budget
         self._recent_steps.append((state.seconds, state.tokens))
         seconds, tokens = self._recent_steps[0] if len(self._recent_steps) > 1 else (0.0, 0)
         speed = (state.tokens - tokens) / (state.seconds - seconds)

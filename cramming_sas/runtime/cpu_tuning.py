@@ -14,7 +14,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
-HUGE_PAGE_BYTES, RESERVED_BYTES = 2**21, 2**33
+HUGE_PAGE_BYTES = 2**21
+RESERVED_BYTES = 2**33
 DROPOUT_LEVELS = 2**16
 
 

@@ -24,7 +24,9 @@ class CudaGraphRunner:
     """
 
     def __init__(self, device: torch.device, is_enabled: bool = True, warm_up_each_shape: bool = True) -> None:
-        self.device, self.is_enabled, self.warm_up_each_shape = device, is_enabled, warm_up_each_shape
+        self.device = device
+        self.is_enabled = is_enabled
+        self.warm_up_each_shape = warm_up_each_shape
         self.warmed_up_keys: set[Hashable] = set()
         self.graphs: dict[Hashable, CapturedGraph] = {}
 
@@ -43,7 +45,8 @@ class CudaGraphRunner:
         if not self.is_enabled:
             return function(*args)
         # By name, because a bound method would make a reference cycle with the runner's owner.
-        name, inputs = function.__qualname__, tree_leaves(args)
+        name = function.__qualname__
+        inputs = tree_leaves(args)
         key = name, *(value.shape if isinstance(value, Tensor) else value for value in inputs)
         constants = name, *(Tensor if isinstance(value, Tensor) else value for value in inputs)
         if (warm_up_key := key if self.warm_up_each_shape else constants) not in self.warmed_up_keys:
@@ -71,7 +74,8 @@ class CudaGraphRunner:
         """Capturing executes no kernels."""
         # The graphs share a memory pool: one runs at a time, and its output is cloned immediately.
         pool = next((captured.graph.pool() for captured in self.graphs.values()), None)
-        graph, static_args = torch.cuda.CUDAGraph(), tree_map_only(Tensor, Tensor.clone, args)
+        graph = torch.cuda.CUDAGraph()
+        static_args = tree_map_only(Tensor, Tensor.clone, args)
         with torch.cuda.graph(graph, pool, _get_side_stream(self.device), capture_error_mode="thread_local"):
             return CapturedGraph(graph, tree_leaves(static_args), function(*static_args))
 

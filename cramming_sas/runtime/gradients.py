@@ -18,9 +18,11 @@ def allocate_gradients(
     grouped = {parameter for group in adjacent_groups for parameter in group}
     groups = [*adjacent_groups, *([parameter] for parameter in parameters if parameter not in grouped)]
     sizes = [-(-sum(parameter.numel() for parameter in group) // ALIGNMENT) * ALIGNMENT for group in groups]
-    buffer, group_start = torch.zeros(sum(sizes) + extra_size, device=groups[0][0].device), 0
+    buffer = torch.zeros(sum(sizes) + extra_size, device=groups[0][0].device)
+    group_start = 0
     for group, size in zip(groups, sizes, strict=True):
-        start, group_start = group_start, group_start + size
+        start = group_start
+        group_start = group_start + size
         for parameter in group:
             parameter.grad = buffer[start : start + parameter.numel()].view_as(parameter)
             start += parameter.numel()

@@ -23,14 +23,16 @@ class Muon(torch.optim.Optimizer):
             by_shape.setdefault(matrix.shape, []).append(matrix)
         groups = [{"params": group} for group in by_shape.values()]
         super().__init__(groups, {"lr": 0.0, "weight_decay": weight_decay, **defaults})
-        self.iteration_count, self.dtype = iteration_count, dtype
+        self.iteration_count = iteration_count
+        self.dtype = dtype
         for group in by_shape.values():
             self.state.update({matrix: {"momentum_buffer": torch.zeros_like(matrix)} for matrix in group})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            matrices, learning_rate = group["params"], group["lr"]
+            matrices = group["params"]
+            learning_rate = group["lr"]
             row_count, column_count = matrices[0].shape
             grads = [matrix.grad for matrix in matrices]
             momenta = [self.state[matrix]["momentum_buffer"] for matrix in matrices]

@@ -32,7 +32,8 @@ def time_interleaved(
     functions: Sequence[Callable[[], object]], device: DeviceContext, min_rounds: int, min_seconds: float
 ) -> list[float]:
     """Return each function's mean seconds per call. Calls alternate, so that drift in speed affects all equally."""
-    totals, round_count = [0.0] * len(functions), 0
+    totals = [0.0] * len(functions)
+    round_count = 0
     while round_count < min_rounds or sum(totals) < min_seconds:
         for index, function in enumerate(functions):
             device.synchronize_device()

@@ -41,7 +41,8 @@ def main(capability):
     JITFunction.run = compile_only
     # The activations are uninitialized, and matmuls in 16 bits are slow on some CPUs.
     torch.Tensor.__matmul__ = lambda left, right: left.new_empty(len(left), right.shape[1])
-    torch.Tensor.addmm_, torch.mm = lambda result, *_: result, lambda *_, out: out
+    torch.Tensor.addmm_ = lambda result, *_: result
+    torch.mm = lambda *_, out: out
     for case, precision in CASES:
         pair, batch = case.build_pair(precision, sequence_count=1)
         pair.model.train()

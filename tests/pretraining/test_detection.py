@@ -67,7 +67,8 @@ def test_accumulated_gradients_are_those_of_the_sum_of_the_three_losses(block, m
 
 
 def test_validation_is_unchanged_and_the_flop_count_includes_the_generator():
-    with_detection, without = make_train_module(DETECTION), make_train_module()
+    with_detection = make_train_module(DETECTION)
+    without = make_train_module()
     assert with_detection.compute_validation_loss(SEQUENCES) == without.compute_validation_loss(SEQUENCES)
     assert count_flops_per_token(with_detection) > 2 * count_flops_per_token(without)
 

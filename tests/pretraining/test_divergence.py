@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from cramming_sas.pretraining.divergence import MAX_CONSECUTIVE_SPIKE_STEPS, DivergenceDetector
 
-UNIFORM_LOSS, UNIGRAM_LOSS = 10.4, 7.0
+UNIFORM_LOSS = 10.4
+UNIGRAM_LOSS = 7.0
 
 
 def check_curve(losses, val_loss, is_final=False, prediction_count=2048, detector=None):

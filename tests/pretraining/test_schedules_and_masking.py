@@ -9,7 +9,8 @@ from cramming_sas.pretraining.schedules import compute_batch_size, compute_learn
 
 PAPER = TrainSettings(lr=3e-3)
 progress = st.floats(0, 1)
-MASK_ID, VOCABULARY = 40_000, 32768
+MASK_ID = 40_000
+VOCABULARY = 32768
 
 
 @given(p=progress)

@@ -135,7 +135,8 @@ def test_muon_multiplies_in_bf16_only_where_the_run_does(precision):
                 dtypes.add(args[0].dtype)
             return func(*args, **kwargs or {})
 
-    module, dtypes = make_train_module(f"precision={precision}"), set()
+    module = make_train_module(f"precision={precision}")
+    dtypes = set()
     accumulate_batch(module)
     with MatmulRecorder():
         module.step_optimizers(0.01)
@@ -173,10 +174,8 @@ def test_out_of_memory_shrinks_the_micro_batch(fitting):
 
 
 def test_validation_loss_ignores_seed_recipe_and_micro_batch():
-    first, second = (
-        make_train_module("micro_batch=3"),
-        make_train_module("micro_batch=8", "seed=5", "train.mask_rate=0.5"),
-    )
+    first = make_train_module("micro_batch=3")
+    second = make_train_module("micro_batch=8", "seed=5", "train.mask_rate=0.5")
     second.model.load_state_dict(first.model.state_dict())
     assert first.compute_validation_loss(SEQUENCES) == pytest.approx(second.compute_validation_loss(SEQUENCES))
 

@@ -10,11 +10,13 @@ from tests.helpers import make_small_config
 
 @pytest.mark.parametrize("compiled", ["auto", "false"])
 def test_cpu_dropout_has_the_right_rate_and_mean(compiled):
-    x, layer = torch.ones(500, 401, requires_grad=True), torch.nn.Dropout(0.1)
+    x = torch.ones(500, 401, requires_grad=True)
+    layer = torch.nn.Dropout(0.1)
     twice = build_runtime(load_settings(f"compile={compiled}")).compiler.compile(lambda x: (layer(x), layer(x)))
     with CpuDropoutMode():
         torch.manual_seed(0)
-        (first, second), (later, _) = twice(x), twice(x)
+        (first, second) = twice(x)
+        (later, _) = twice(x)
         torch.manual_seed(0)
         assert torch.equal(twice(x)[0], first)
         assert torch.equal(layer.eval()(x), x)
