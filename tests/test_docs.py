@@ -37,7 +37,7 @@ def test_links_and_settings_in_examples_are_real(page):
     for name, command in re.findall(commands, text.replace("\\\n", "")):
         arguments = [
             word
-            for word in shlex.split(command.removesuffix('"'))
+            for word in shlex.split(command.removesuffix('"') if command.count('"') % 2 else command)
             if re.match(r"[a-z][\w.]*=", word) and not word.startswith(("init", "block=B"))
         ]
         if not re.search(r"(blocks?|size|tasks)=\S*\.(py|yaml)|config=", command):  # those name the reader's own files

@@ -81,12 +81,6 @@ def _get_custom_block_values(settings: Settings) -> JsonObject:
     return values
 
 
-def count_parameters(settings: Settings) -> int:
-    """Build on the meta device, which allocates nothing and raises the same errors as `build_model`."""
-    with torch.device("meta"):
-        return int(build_model(settings, settings.model.vocab_size).num_parameters())
-
-
 def validate_model(settings: Settings, is_new_run: bool) -> None:
     """Raise the errors of building the model and, unless the run has already started, those of its block's checks."""
     with torch.device("meta"):

@@ -99,7 +99,7 @@ def test_parse_amount(text, amount):
     ("argument", "message"),
     [
         ("block=sasp", "Did you mean 'sas_p'"),
-        ("recipe=quick", "Choose from: decoder, fast, fast_rtd, paper"),
+        ("recipe=quick", "Choose from: adapt, decoder, fast, fast_rtd, paper"),
         ("train.batchsize=3", "Did you mean 'train.batch_size'"),
         ("lr=3", "Did you mean 'train.lr' or 'glue.lr'"),
         ("zzz=3", r"^Unknown setting 'zzz'. Did you mean '\S+' or '\S+' or '\S+'\?$"),
