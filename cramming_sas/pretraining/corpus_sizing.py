@@ -51,39 +51,31 @@ def size_corpus_for_runs(runs: list[Settings], tokens_per_second: float | None =
 
 
 def plan_corpora(runs: list[Settings], speeds: list[float], tokens_per_second: float | None) -> list[CorpusEstimate]:
-    """Return the corpus that `size_corpus_for_runs` would give each run, and warn of one that a run repeats.
-
-    A given `tokens_per_second` may be of another machine, so this machine's disk does not limit the corpus then.
-    """
-    read_tokens = {id(run): count_read_tokens(run, speed) for run, speed in zip(runs, speeds, strict=True)}
-    corpora = {}
+    """Return the corpus that `size_corpus_for_runs` would give each run, and warn of one that a run repeats."""
+    speeds_by_id = dict(zip(map(id, runs), speeds, strict=True))
+    corpora_by_id = {}
     for group, choices in _group_runs(runs):
-        first = group[0]
-        key = choices[0].key
-        most_tokens = max(read_tokens[id(settings)] for settings in group)
-        directory = cache.get_corpus_directory(first, key)
-        is_limited_by_disk = False
-        if started := next((choice for choice in choices if choice.is_started), None):
-            key = started.key
-            sized_tokens = started.target_tokens
-        elif not any(map(cache.is_sized_by_budget, group)):
-            sized_tokens = None
-        elif tokens_per_second:
-            sized_tokens = choose_target_tokens(
-                first, count_read_tokens(first, tokens_per_second), count_stored_tokens(directory)
-            )
-        else:
-            sized_tokens = _fit_tokens_to_disk(group, most_tokens, directory)
-            is_limited_by_disk = sized_tokens < most_tokens  # which has been reported
+        read_tokens = max(count_read_tokens(settings, speeds_by_id[id(settings)]) for settings in group)
+        shared = next((choice for choice in choices if choice.is_started), choices[0])
+        has_warned = False
+        if not shared.is_started and any(map(cache.is_sized_by_budget, group)):
+            directory = cache.get_corpus_directory(group[0], shared.key)
+            if tokens_per_second is None:
+                tokens = _fit_tokens_to_disk(group, read_tokens, directory)
+                has_warned = tokens < read_tokens
+            else:  # the speed may be of another machine, so this one's disk is no limit
+                assumed_tokens = count_read_tokens(group[0], tokens_per_second)
+                tokens = choose_target_tokens(group[0], assumed_tokens, count_stored_tokens(directory))
+            shared = shared._replace(target_tokens=tokens)
         estimates: dict[int | None, CorpusEstimate] = {}
         for settings, choice in zip(group, choices, strict=True):
-            tokens = sized_tokens if cache.is_sized_by_budget(settings) else choice.target_tokens
-            if tokens not in estimates:
-                estimates[tokens] = estimate_corpus(settings, tokens, key)
-                if not is_limited_by_disk:
-                    warn_if_corpus_is_short(most_tokens, estimates[tokens].tokens_per_pass, tokens)
-            corpora[id(settings)] = estimates[tokens]
-    return [corpora[id(settings)] for settings in runs]
+            target_tokens = (shared if cache.is_sized_by_budget(settings) else choice).target_tokens
+            if target_tokens not in estimates:
+                estimates[target_tokens] = estimate_corpus(settings, target_tokens, shared.key)
+                if not has_warned:
+                    warn_if_corpus_is_short(read_tokens, estimates[target_tokens].tokens_per_pass, target_tokens)
+            corpora_by_id[id(settings)] = estimates[target_tokens]
+    return [corpora_by_id[id(settings)] for settings in runs]
 
 
 def open_run_corpus(

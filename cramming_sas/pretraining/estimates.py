@@ -1,6 +1,7 @@
 """A run's speed, steps, memory and disk space, before it starts."""
 
 import copy
+import dataclasses
 import logging
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from accelerate.utils.memory import clear_device_cache
 
+from ..config.flops import compute_flops_per_token
 from ..config.schema import Settings
 from ..model import SasConfig
 from ..runtime.device import DTYPES
@@ -35,7 +37,6 @@ CPU_TIMED_TOKENS = 512
 class TrainedModel(NamedTuple):
     config: SasConfig
     parameter_count: int
-    predicted_fraction: float  # of the tokens
 
 
 _trained_models: dict[str, list[TrainedModel]] = {}  # a sweep has many runs of each model
@@ -43,8 +44,7 @@ _trained_models: dict[str, list[TrainedModel]] = {}  # a sweep has many runs of 
 
 def list_trained_models(settings: Settings) -> list[TrainedModel]:
     """Return the model and, with replaced-token detection, the generator. The detection head counts as the latter's."""
-    train = settings.train
-    key = repr((settings.model, settings.init, settings.data.row_length, train.mask_rate, train.detection_weight))
+    key = repr((settings.model, settings.init, settings.data.row_length, settings.train.detection_weight))
     if key not in _trained_models:
         _trained_models[key] = _build_trained_models(settings)
     return _trained_models[key]
@@ -53,12 +53,11 @@ def list_trained_models(settings: Settings) -> list[TrainedModel]:
 def _build_trained_models(settings: Settings) -> list[TrainedModel]:
     with torch.device("meta"):
         model = build_model(settings, settings.model.vocab_size)
-        predicted_fraction = 1 if settings.model.causal else settings.train.mask_rate
-        models = [TrainedModel(model.config, model.num_parameters(), predicted_fraction)]
+        models = [TrainedModel(model.config, model.num_parameters())]
         if settings.train.detection_weight:
             detection = DetectionModules(model.config, settings.seed)
             parameter_count = sum(parameter.numel() for parameter in detection.parameters())
-            models.append(TrainedModel(detection.generator.config, parameter_count, predicted_fraction / 2))
+            models.append(TrainedModel(detection.generator.config, parameter_count))
     return models
 
 
@@ -67,12 +66,8 @@ def estimate_run_bytes(settings: Settings) -> int:
 
 
 def estimate_flops_per_token(settings: Settings) -> float:
-    weight_count = 0.0
-    for config, parameter_count, predicted_fraction in list_trained_models(settings):
-        unused_embedding_size = (1 - predicted_fraction) * config.vocab_size * config.hidden_size
-        attention_size = 2 * config.num_hidden_layers * config.hidden_size * settings.data.row_length
-        weight_count += parameter_count - unused_embedding_size + attention_size
-    return 6 * weight_count
+    parameter_count = list_trained_models(settings)[0].parameter_count
+    return compute_flops_per_token(dataclasses.asdict(settings), settings.model.vocab_size, parameter_count)
 
 
 def measure_tokens_per_second(settings: Settings) -> float:
@@ -129,5 +124,5 @@ def estimate_memory_bytes(settings: Settings, runtime: Runtime | None) -> int:
     bytes_per_feature = ACTIVATIONS_PER_ELEMENT * token_count * element_bytes
     return sum(
         parameter_count * STATE_BYTES_PER_WEIGHT + bytes_per_feature * config.num_hidden_layers * config.hidden_size
-        for config, parameter_count, _ in list_trained_models(settings)
+        for config, parameter_count in list_trained_models(settings)
     )

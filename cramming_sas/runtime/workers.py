@@ -32,7 +32,7 @@ def detach_from_process_group() -> None:
 
 @contextmanager
 def try_lock_run(directory: Path) -> Iterator[bool]:
-    """Yield False if another worker holds the run. The OS releases the claim of a worker that dies."""
+    """Yield False if another worker holds the run. The OS releases the lock of a worker that dies."""
     directory.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(directory.with_name(f".{directory.name}.claim"))
     try:

@@ -44,7 +44,7 @@ def set_offline(hub, monkeypatch):
 
 @pytest.mark.parametrize("budget", [["budget=2s", "--tokens-per-second=20k"], ["sweep.budget=[2ktok,20ktok]"]])
 def test_compare_runs_offline_after_prepare(arguments, budget, set_offline, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("cramming_sas.commands.report.write_report", lambda *_: None)
+    monkeypatch.setattr("cramming_sas.commands.report.write_report", lambda *_, **__: None)
     monkeypatch.setattr(corpus_sizing, "measure_tokens_per_second", lambda settings: 19_000)
     arguments = [*arguments, "blocks=[sas_p]", *budget]
     assert cli.main(["prepare", *arguments]) == 0

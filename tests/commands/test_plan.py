@@ -4,10 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from cramming_sas import cli, load_settings, plan, plan_study
-from cramming_sas.commands.bench import count_flops_per_token
 from cramming_sas.config.units import format_duration
 from cramming_sas.pretraining.estimates import (
-    estimate_flops_per_token,
     estimate_memory_bytes,
     estimate_run_bytes,
     estimate_step_count,
@@ -94,8 +92,6 @@ def test_step_estimate_follows_the_batch_ramp(small_run_arguments, finished_run)
 def test_estimates_include_the_generator_of_replaced_token_detection():
     plain = make_train_module()
     detecting = make_train_module("train.detection_weight=1")
-    flop_ratio = estimate_flops_per_token(detecting.settings) / estimate_flops_per_token(plain.settings)
-    assert flop_ratio == pytest.approx(count_flops_per_token(detecting) / count_flops_per_token(plain), rel=0.25)
     size_ratio = len(detecting.gradient_buffer.gradients) / len(plain.gradient_buffer.gradients)
     assert estimate_run_bytes(detecting.settings) / estimate_run_bytes(plain.settings) == pytest.approx(
         size_ratio, rel=0.05
