@@ -1,17 +1,14 @@
 """Terminal output: log messages, text tables and progress."""
 
-import io
 import logging
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-from rich.table import Column, Table
-from rich.text import Text
 
 logger = logging.getLogger(__name__)
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -43,15 +40,15 @@ def is_main_process() -> bool:
 
 
 def format_text_table(cells: TextTable) -> str:
-    """Ignore the terminal's width, because truncating a column would drop digits."""
-    header, *rows = cells
-    columns = (Column(name, justify="right" if index else "left") for index, name in enumerate(header))
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for row in rows:
-        table.add_row(*map(Text, row))
-    text = io.StringIO()
-    Console(file=text, width=10_000, color_system=None).print(table)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+    """Align the first column left and the others right. Ignore the terminal's width, which could drop digits."""
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def format_row(row: list[str]) -> str:
+        paddings = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        return "  ".join([row[0] + paddings[0], *map(str.__add__, paddings[1:], row[1:])]).rstrip()
+
+    header, *rows = map(format_row, cells)
+    return "\n".join([header, "─" * (sum(widths) + 2 * (len(widths) - 1)), *rows])
 
 
 @contextmanager
