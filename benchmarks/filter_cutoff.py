@@ -8,11 +8,11 @@ import sys
 import numpy as np
 
 from cramming_sas import load_settings
-from cramming_sas.corpus.source_sample import sample_source
+from cramming_sas.corpus.building.source_sample import sample_source
+from cramming_sas.corpus.building.tokenization import DocumentTokenizer
 from cramming_sas.corpus.sources import group_sources, list_source_files
-from cramming_sas.corpus.tokenization import DocumentTokenizer
-from cramming_sas.corpus.tokenizer import train_vocabulary
-from cramming_sas.corpus.words import to_string_array
+from cramming_sas.corpus.tokenizer.training import train_vocabulary
+from cramming_sas.corpus.tokenizer.words import to_string_array
 
 
 def main(source: str) -> None:

@@ -14,10 +14,13 @@ from types import SimpleNamespace
 import numpy as np
 
 from cramming_sas.corpus.dataset import save_sequences
-from cramming_sas.corpus.sampler import CurriculumSampler
+from cramming_sas.corpus.loading.sampler import CurriculumSampler
 
-SHARD_COUNT, SHARD_SEQUENCES, LENGTH = 16, 2**18, 128
-BATCH_SIZE, BATCH_COUNT = 8192, 10
+SHARD_COUNT = 16
+SHARD_SEQUENCES = 2**18
+LENGTH = 128
+BATCH_SIZE = 8192
+BATCH_COUNT = 10
 
 
 def evict_files(directory):
@@ -36,18 +39,18 @@ def main(parent):
             directory=directory, shards=shards, weights=[1.0], sequence_length=LENGTH, vocab_size=2**15
         )
         sampler = CurriculumSampler(corpus, seed=0)
-        cursors, seconds, cpu_seconds, blocks = (
-            sampler.get_initial_cursors(),
-            0.0,
-            0.0,
-            resource.getrusage(resource.RUSAGE_SELF).ru_inblock,
-        )
+        cursors = sampler.get_initial_cursors()
+        seconds = 0.0
+        cpu_seconds = 0.0
+        blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
         for _ in range(BATCH_COUNT):
             evict_files(directory)
-            start_time, start_cpu_time = time.perf_counter(), time.process_time()
+            start_time = time.perf_counter()
+            start_cpu_time = time.process_time()
             batch = sampler.sample_batch_indices(cursors, BATCH_SIZE, 0, 0)
             sampler.read_sequences(batch, slice(None))
-            seconds, cursors = seconds + time.perf_counter() - start_time, batch.next_cursors
+            seconds = seconds + time.perf_counter() - start_time
+            cursors = batch.next_cursors
             cpu_seconds += time.process_time() - start_cpu_time
         read_mb = (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks) * 512 / BATCH_COUNT / 1e6
         speed = BATCH_COUNT * BATCH_SIZE * LENGTH / seconds / 1e6

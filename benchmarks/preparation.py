@@ -15,7 +15,7 @@ from pathlib import Path
 
 from cramming_sas import load_settings
 from cramming_sas.corpus.dataset import Corpus
-from cramming_sas.corpus.readers import FileReader
+from cramming_sas.corpus.documents import DocumentReader
 from cramming_sas.corpus.sources import find_source_files
 
 
@@ -25,7 +25,8 @@ def prepare_with_datasets(source, out):
     import transformers
     from tokenizers.implementations import BertWordPieceTokenizer
 
-    settings, cores = load_settings(), len(os.sched_getaffinity(0))
+    settings = load_settings()
+    cores = len(os.sched_getaffinity(0))
     files = sorted(map(str, Path(source).iterdir()))
     text = datasets.load_dataset("json", data_files=files, split="train", cache_dir=out).select_columns("text")
 
@@ -59,7 +60,8 @@ def time_command(name, arguments, cache):
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{name} failed: {arguments}")
-    seconds, elapsed = usage.ru_utime + usage.ru_stime, time.perf_counter() - start_time
+    seconds = usage.ru_utime + usage.ru_stime
+    elapsed = time.perf_counter() - start_time
     print(f"{name:32}{seconds:7.1f} s of CPU{elapsed:7.1f} s elapsed{usage.ru_maxrss / 2**20:6.2f} GiB", flush=True)
     return seconds
 
@@ -81,7 +83,7 @@ def time_tokenization(source, cache):
 
 def time_small_files(source, directory, corpus):
     data = load_settings(f"data.source={source}").data
-    readers = (FileReader(file, data) for file in find_source_files(source, data))
+    readers = (DocumentReader(file, data) for file in find_source_files(source, data))
     documents = list(
         itertools.islice((d for reader in readers for d in reader.read_documents() if len(d) > 2000), 4000)
     )

@@ -19,7 +19,7 @@ from transformers import ModernBertForMaskedLM
 
 from cramming_sas import load_settings, prepare
 from cramming_sas.commands.bench import count_flops_per_token
-from cramming_sas.corpus.sampler import CurriculumSampler
+from cramming_sas.corpus.loading.sampler import CurriculumSampler
 from cramming_sas.pretraining.masking import mask_tokens
 from cramming_sas.pretraining.metrics import MetricsLogger
 from cramming_sas.pretraining.models import build_model

@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cramming_sas import load_settings, prepare
-from cramming_sas.corpus.readers import FileReader
+from cramming_sas.corpus.documents import DocumentReader
 from cramming_sas.corpus.sources import find_source_files
 
 SIZES = 10**6, 2 * 10**7
@@ -38,7 +38,8 @@ def format_markdown(text):
 
 
 def write_files(directory, texts):
-    records, paragraphs = [{"text": text} for text in texts], [p for text in texts for p in text.splitlines() if p]
+    records = [{"text": text} for text in texts]
+    paragraphs = [p for text in texts for p in text.splitlines() if p]
     contents = {
         "lines.jsonl": "".join(json.dumps(record) + "\n" for record in records),
         "array.json": json.dumps(records, indent=1),
@@ -62,7 +63,7 @@ def write_files(directory, texts):
 def read_texts(source, size):
     data = load_settings(f"data.source={source}").data
     for file in sorted(find_source_files(source, data), key=lambda file: -file.size):
-        for document in FileReader(file, data).read_documents():
+        for document in DocumentReader(file, data).read_documents():
             if (size := size - len(document)) < 0:
                 return
             yield document.decode()

@@ -13,7 +13,7 @@ from ..config.task_files import list_task_settings
 from ..config.validation import validate_settings
 from ..console import show_progress
 from ..corpus import cache
-from ..corpus.builder import ProcessGroup, SingleProcess
+from ..corpus.building.builder import ProcessGroup, SingleProcess
 from ..corpus.dataset import Corpus
 from ..corpus.preparation import list_corpus_targets, prepare_corpus
 from ..errors import UserError

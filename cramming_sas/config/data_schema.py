@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 from pydantic.dataclasses import dataclass
 
+from ..formats.options import Format, Quoting, SampleBy
 from .fields import DATACLASS_CONFIG, Positive, Section, setting
 
 
@@ -16,6 +17,13 @@ def _parse_source(value: Any) -> Any:
     return value
 
 
+def _check_delimiter(value: str | None) -> str | None:
+    if value not in (None, "tab", "\\t") and (len(value or "") != 1 or value in ('"', "\n", "\r")):
+        raise ValueError("must be one character other than a quote, or tab")
+    return value
+
+
+Delimiter = Annotated[str | None, AfterValidator(_check_delimiter)]
 Source = Annotated[str | list[str] | None, BeforeValidator(_parse_source)]
 
 
@@ -27,9 +35,15 @@ class DataSettings(Section):
     subset: str | None = setting(None, "Configuration name of a Hub dataset")
     files: str | None = setting(None, "Glob that selects files within the source")
     column: str = setting("text", "Text column; `input_ids` for tokenized data")
-    sample_by: Literal["auto", "line", "paragraph", "file"] = setting("auto", "What a document is in a text file")
+    format: Format = setting("auto", "Format of the files; auto: by each file's name")
+    column_names: list[str] | None = setting(None, "Columns of a CSV or TSV file without a header, or of a CoNLL file")
+    header_line: int | None = setting(None, "Line of a table's header; null: the line that names the column", 1, 10**6)
+    delimiter: Delimiter = setting(None, "A table's delimiter: one character, or `tab`; null: that of its header")
+    quoting: Quoting = setting("auto", "Whether a table's quotes enclose cells (`quoted`) or are text (`literal`)")
+    sample_by: SampleBy = setting("auto", "What a document is in a text file")
     tokens: str | None = setting(None, "Tokens to prepare; null: all local text, or from the Hub what the run reads")
     vocabulary: Literal["wordpiece", "bpe"] = setting("wordpiece", "Type of tokenizer to train")
+    lowercase: bool | None = setting(None, "Lower-case the text; null: for a trained WordPiece vocabulary only")
     tokenizer: str | None = setting(
         None, "Existing tokenizer: tokenizer.json, vocab.txt, vocab.json, directory or Hub model"
     )

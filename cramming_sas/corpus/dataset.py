@@ -10,7 +10,10 @@ from ..storage.documents import CORPUS_MANIFEST
 from ..storage.files import compute_fingerprint, compute_sha256, describe_checksum_mismatch, write_atomically
 from ..storage.schemas import SequenceFile, ShardEntry
 
-MANIFEST_FILE, VALIDATION_FILE, TOKENIZER_DIRECTORY = "manifest.json", "validation.npy", "tokenizer"
+MANIFEST_FILE = "manifest.json"
+VALIDATION_FILE = "validation.npy"
+TOKENIZER_DIRECTORY = "tokenizer"
+BUCKET_LENGTH = 128  # the curriculum buckets a longer sequence by its periods per this many tokens
 
 
 def get_token_dtype(vocab_size: int) -> np.dtype:
@@ -34,9 +37,11 @@ class Corpus:
     """
 
     def __init__(self, directory: Path, target_tokens: int | None = None) -> None:
-        self.directory, self.tokenizer_directory = directory, directory / TOKENIZER_DIRECTORY
+        self.directory = directory
+        self.tokenizer_directory = directory / TOKENIZER_DIRECTORY
         self.manifest = manifest = CORPUS_MANIFEST.read(directory / MANIFEST_FILE)
-        self.sequence_length, self.vocab_size = manifest["row_length"], manifest["vocab_size"]
+        self.sequence_length = manifest["row_length"]
+        self.vocab_size = manifest["vocab_size"]
         self.special_ids = manifest["special_ids"]
         self.weights = [source["weight"] for source in manifest["sources"]]
         self.shards: list[ShardEntry] = []

@@ -12,7 +12,7 @@ from ..config.units import format_count, parse_amount
 from ..errors import OfflineError, UserError
 from ..storage.hub import OFFLINE_REMEDY, find_offline_reason
 from . import cache
-from .builder import CorpusBuilder, ProcessGroup
+from .building.builder import CorpusBuilder, ProcessGroup
 from .dataset import Corpus
 from .sources import format_source, has_hub_source
 

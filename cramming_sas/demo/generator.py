@@ -13,7 +13,9 @@ TOPICS = [
     ("singer drummer poet dancer critic", "fills opens books tours", "stage theatre studio festival"),
 ]
 MOODS = ["gloomy bitter weary hostile clumsy", "cheerful gentle lively graceful brilliant"]
-DOCUMENT_COUNT, TRAIN_SIZE, DEV_SIZE = 17_000, 1280, 200
+DOCUMENT_COUNT = 17_000
+TRAIN_SIZE = 1280
+DEV_SIZE = 200
 
 
 def generate_sentence(random: Random, topic: int, mood: int) -> str:
@@ -26,14 +28,16 @@ def write_corpus(path: Path, documents: int = DOCUMENT_COUNT) -> None:
     random = Random(0)
     with path.open("w", encoding="utf-8") as file:
         for _ in range(documents):
-            topic, mood = random.randrange(len(TOPICS)), random.randrange(len(MOODS))
+            topic = random.randrange(len(TOPICS))
+            mood = random.randrange(len(MOODS))
             text = " ".join(generate_sentence(random, topic, mood) for _ in range(random.randint(6, 14)))
             file.write(json.dumps({"text": text, "meta": {"pile_set_name": "generated"}}) + "\n")
 
 
 def generate_example(random: Random, task: str) -> list[str]:
     """Return the texts of one example, then its label."""
-    topic, mood = random.randrange(len(TOPICS)), random.randrange(len(MOODS))
+    topic = random.randrange(len(TOPICS))
+    mood = random.randrange(len(MOODS))
     first = generate_sentence(random, topic, mood)
     if task == "sst2":
         return [first, str(mood)]
@@ -41,7 +45,8 @@ def generate_example(random: Random, task: str) -> list[str]:
         words = first.split()
         shuffled = " ".join(random.sample(words, len(words))) if random.random() < 0.5 else first
         return [shuffled, str(int(shuffled == first))]
-    same_topic, same_mood = random.random() < 0.5, random.random() < 0.5
+    same_topic = random.random() < 0.5
+    same_mood = random.random() < 0.5
     other_topic = topic if same_topic else (topic + random.randrange(1, len(TOPICS))) % len(TOPICS)
     second = generate_sentence(random, other_topic, mood if same_mood else 1 - mood)
     labels = {

@@ -25,6 +25,7 @@ from .records import NOT_UTF8, FormatError, LineReader, Record
 from .streams import ByteRange, SourceFile, count_lines, decompress_stream, find_line_start, open_file
 
 HEAD_BYTES = 2**16
+SPLITTABLE_FORMATS = ("parquet", "json", "text", "wiki")
 
 
 class FileReader:
@@ -36,7 +37,8 @@ class FileReader:
         self.only_column = only_column
         self.format = options.select_format(file.url)
         self.codec = parse_file_name(file.url).codec
-        # Reading sets these: a table's header, a typed file's schema, and the stored bytes that were consumed.
+        # Reading sets these four. `get_bytes_read` counts the stored bytes that the records so far account for.
+        self.head = ""
         self.header: Header | None = None
         self.schema: pa.Schema | None = None
         self.get_bytes_read: Callable[[], float] = lambda: 0
@@ -44,7 +46,7 @@ class FileReader:
 
     def count_parts(self) -> int:
         """Return how many parts of the file can be read without reading what precedes them."""
-        if self.codec or self.format not in ("parquet", "json", "text"):
+        if self.codec or self.format not in SPLITTABLE_FORMATS:
             return 1
         with self.translate_errors(), open_file(self.file) as raw:
             if self.format == "parquet":
@@ -66,7 +68,7 @@ class FileReader:
                     position = 0 if reader.parquet else raw.tell()
                     yield record
                 return
-            head = self._read_head(raw)
+            self.head = head = self._read_head(raw)
             self.check_head(head)
             bounds = [0, self.file.size]
             if part_count > 1 and not self.codec and self._has_record_per_line(head):
@@ -109,7 +111,7 @@ class FileReader:
 
     def _has_record_per_line(self, head: str) -> bool:
         if self.format != "text":
-            return self.format == "json" and is_json_lines(head)
+            return (self.format == "json" or (self.format == "wiki" and head[:1] == "{")) and is_json_lines(head)
         return self.options.sample_by == "line" or (self.options.sample_by == "auto" and not text.is_hard_wrapped(head))
 
     def _parse_lines(self, lines: LineReader, head: str) -> Iterator[Record]:

@@ -7,9 +7,9 @@ from pathlib import Path
 from ..config.schema import Settings
 from ..config.units import format_count, parse_amount
 from ..corpus import cache
+from ..corpus.building.packing import MAX_SHARD_TOKENS
 from ..corpus.dataset import Corpus
 from ..corpus.estimates import CorpusEstimate, estimate_corpus, estimate_disk_bytes, warn_if_data_repeats
-from ..corpus.packing import MAX_SHARD_TOKENS
 from ..corpus.preparation import (
     SPEED_MARGIN,
     choose_target_tokens,
@@ -44,7 +44,8 @@ def size_corpus_for_runs(runs: list[Settings], tokens_per_second: float | None =
             tokens = started.target_tokens if started else _size_corpus(unsized_runs, tokens_per_second)["tokens"]
             for settings in unsized_runs:
                 settings.data.tokens = str(tokens)
-        if started and started.is_version1 and (path := cache.get_corpus_directory(group[0], started.key)).exists():
+        is_earlier = started and started.key_version < cache.KEY_VERSION
+        if started and is_earlier and (path := cache.get_corpus_directory(group[0], started.key)).exists():
             for settings in new_runs:
                 settings.data.preset = settings.data.preset  # explicit, or `data.source` would select another preset
                 settings.data.source = str(path)
@@ -183,8 +184,8 @@ def _measure_read_tokens(runs: list[Settings]) -> float:
 
 
 def _select_cache_key(settings: Settings, run: RunDirectory, choice: CorpusChoice) -> str:
-    """A corpus of format version 1 can be read, but not built."""
-    if not choice.is_version1:
+    """The corpus of an earlier key version can be read, but not built."""
+    if choice.key_version == cache.KEY_VERSION:
         return choice.key
     directory = cache.get_corpus_directory(settings, choice.key)
     corpus = cache.open_stored_corpus(directory, choice.target_tokens)
@@ -192,7 +193,7 @@ def _select_cache_key(settings: Settings, run: RunDirectory, choice: CorpusChoic
         return choice.key
     if has_hub_source(settings.data):
         raise make_missing_corpus_error(run, settings, choice, str(directory))
-    return cache.compute_cache_key(settings)  # a source that fits in the sample gives the same shards in version 2
+    return cache.compute_cache_key(settings)  # the shards may be the same, which `initialize_run` checks
 
 
 def _validate_corpus(corpus: Corpus, settings: Settings, distributed: DistributedContext) -> None:

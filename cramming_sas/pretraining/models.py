@@ -16,7 +16,7 @@ from ..config.resolution import read_size_file
 from ..config.schema import MODEL_CONFIG_KEYS, Settings, get_config_values
 from ..corpus.cache import compute_cached_sha256
 from ..corpus.dataset import Corpus
-from ..corpus.tokenizer_files import adapt_tokenizer_to_clients
+from ..corpus.tokenizer.files import adapt_tokenizer_to_clients
 from ..errors import UserError, make_unknown_name_error, summarize_error
 from ..model import LanguageModel, SasConfig, SasForCausalLM, SasForMaskedLM
 from ..model.blocks import Block

@@ -13,6 +13,7 @@ from ..config.validation import build_settings
 from ..corpus.cache import (
     CACHE_KEY_SETTINGS,
     DEFAULT_HUB_TOKENS,
+    KEY_VERSION,
     compute_cache_key,
     get_target_token_count,
     is_sized_by_budget,
@@ -30,6 +31,19 @@ from ..storage.run_directory import RunDirectory, get_run_path
 from ..storage.schemas import JsonObject, RunSummary
 from .models import compute_init_fingerprint, has_same_vocabulary, write_template
 
+# For a version of the cache key, a data setting whose absence from config.yaml identifies it if the summary is lost.
+NEXT_VERSION_SETTINGS = {1: "sample_by", 2: "format"}
+ADDED_DATA_SETTINGS = (
+    "weights",
+    "sample_by",
+    "format",
+    "column_names",
+    "header_line",
+    "delimiter",
+    "quoting",
+    "lowercase",
+)
+
 
 def get_run_directory(settings: Settings) -> RunDirectory:
     return RunDirectory(get_run_path(settings.out, settings.block, settings.size, settings.recipe, settings.seed))
@@ -41,7 +55,7 @@ class CorpusChoice(NamedTuple):
     key: str
     target_tokens: int | None
     is_started: bool = False  # the run exists, so neither can change
-    is_version1: bool = False
+    key_version: int = KEY_VERSION  # lower if the run was started on a corpus that this release builds differently
 
 
 def choose_corpus(run: RunDirectory, settings: Settings) -> CorpusChoice:
@@ -50,24 +64,24 @@ def choose_corpus(run: RunDirectory, settings: Settings) -> CorpusChoice:
     if run.summary_path.exists():
         data = run.read_summary()["settings"]["data"]
         stored_tokens = data["tokens"]
-        is_version1 = data["contents"] != choice.key
-        is_version1 = is_version1 and data["contents"] == compute_cache_key(settings, version=1)
+        versions = (2, 1) if data["contents"] != choice.key else ()
+        version = next((v for v in versions if data["contents"] == compute_cache_key(settings, v)), KEY_VERSION)
     elif (config := _read_config(run)) is not None:
-        is_version1 = "data.sample_by" not in config
         stored_tokens = _get_configured_token_count(config)
+        version = next((v for v, name in NEXT_VERSION_SETTINGS.items() if f"data.{name}" not in config), KEY_VERSION)
     else:
         return choice
-    key = compute_cache_key(settings, version=1) if is_version1 else choice.key
+    key = choice.key if version == KEY_VERSION else compute_cache_key(settings, version)
     target_tokens = stored_tokens if is_sized_by_budget(settings) else choice.target_tokens
-    return CorpusChoice(key, target_tokens, is_started=True, is_version1=is_version1)
+    return CorpusChoice(key, target_tokens, is_started=True, key_version=KEY_VERSION if key == choice.key else version)
 
 
 def get_result_settings(settings: Settings, choice: CorpusChoice) -> JsonObject:
     """Return the settings that determine a run's result, normalized. Files are identified by content, not by path."""
     budget = parse_amount(settings.budget, "budget")
     data = dataclasses.asdict(settings.data) | {"tokens": choice.target_tokens, "contents": choice.key}
-    # Runs from before these two settings existed lack them.
-    omitted = [key for key in ("weights", "sample_by") if data[key] == CACHE_KEY_SETTINGS[key]]
+    # Runs from before these settings existed lack them.
+    omitted = [key for key in ADDED_DATA_SETTINGS if data[key] == CACHE_KEY_SETTINGS[key]]
     omitted += ["preset", "source", "files", "tokenizer"]
     return {
         "seed": settings.seed,
@@ -127,8 +141,8 @@ def initialize_run(
     del config["format"]  # the key belongs to the document's header, and only `export` reads the setting
     if is_sized_by_budget(settings):
         config["data"]["tokens"] = str(choice.target_tokens)
-    if choice.is_version1:
-        del config["data"]["sample_by"]  # its absence identifies the corpus's version if the summary is lost
+    if choice.key_version in NEXT_VERSION_SETTINGS:
+        del config["data"][NEXT_VERSION_SETTINGS[choice.key_version]]
     write_text_atomically(run.config_path, yaml.safe_dump(RUN_CONFIG.add_header(config), sort_keys=False))
     write_template(run.template_directory, model, settings, corpus)
 

@@ -13,9 +13,9 @@ import numpy as np
 from ..config.units import format_count, format_duration, parse_amount
 from ..console import ProgressCallback, show_progress
 from ..corpus.dataset import Corpus
-from ..corpus.sampler import BatchIndices, CurriculumSampler
-from ..corpus.unigram import compute_unigram_loss
-from ..corpus.verification import ShardVerifier
+from ..corpus.loading.sampler import BatchIndices, CurriculumSampler
+from ..corpus.loading.unigram import compute_unigram_loss
+from ..corpus.loading.verification import ShardVerifier
 from ..errors import Diverged, Interrupted, UserError
 from ..runtime.signals import defer_stop_signals
 from ..storage.files import remove_atomically, write_atomically

@@ -30,12 +30,13 @@ class SourceEntry(TypedDict):
     weight: float
     estimated_tokens: int
     interleaved: bool  # False if its files are packed one after another
-    cursors: list[list[int]]  # each lane's position at the start of the last shard's final round
+    cursors: list[list[int]]  # each partition's position at the start of the last shard's final round
     exhausted: bool
 
 
 class CorpusManifest(TypedDict):
     key: str
+    key_version: NotRequired[int]  # absent up to 0.3.0
     source: str | None
     files: list[tuple[str, int]]  # URL and size
     file_counts: list[int]  # for each name in `data.source`

@@ -8,7 +8,7 @@ import transformers
 from huggingface_hub import constants
 
 from cramming_sas import Interrupted, UserError, cli, load_settings, prepare, prepare_study, pretrain
-from cramming_sas.corpus import packing
+from cramming_sas.corpus.building import packing
 from cramming_sas.errors import OfflineError
 from cramming_sas.pretraining import corpus_sizing
 from cramming_sas.pretraining.trainer import Trainer

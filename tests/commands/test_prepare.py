@@ -11,9 +11,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, TokenizersBackend
 
 from cramming_sas import UserError, load_settings, prepare
-from cramming_sas.corpus import lanes, packing, readers, streams, workers
+from cramming_sas.corpus.building import packing, partitions, workers
 from cramming_sas.corpus.cache import get_target_token_count
-from cramming_sas.corpus.sampler import CurriculumSampler
+from cramming_sas.corpus.loading.sampler import CurriculumSampler
+from cramming_sas.formats import reader, streams
 from cramming_sas.storage.files import lock_directory
 from tests.helpers import (
     SMALL_RUN_ARGUMENTS,
@@ -31,7 +32,7 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 @pytest.fixture(autouse=True)
 def _use_small_shards(monkeypatch):
     monkeypatch.setattr(packing, "MIN_SHARD_TOKENS", 4000)
-    monkeypatch.setattr(lanes, "MAX_CHUNK_BYTES", 20_000)
+    monkeypatch.setattr(partitions, "MAX_CHUNK_BYTES", 20_000)
     monkeypatch.setattr(streams, "RETRY_DELAYS_SECONDS", (0, 0))
 
 
@@ -149,7 +150,8 @@ def test_shard_truncated_is_noticed(text_directory):
 
 
 def test_second_process_waits_for_the_cache_entry(text_directory, tmp_path):
-    entry, output = prepare_corpus(f"data.source={text_directory}", "data.tokens=1ktok").directory, tmp_path / "output"
+    entry = prepare_corpus(f"data.source={text_directory}", "data.tokens=1ktok").directory
+    output = tmp_path / "output"
     with lock_directory(entry):
         process = start_command("prepare", *SMALL_RUN_ARGUMENTS, f"data.source={text_directory}", output=output)
         wait_until(lambda: output.exists() and "Waiting for another process" in output.read_text())
@@ -226,7 +228,7 @@ def test_failed_download_is_retried_in_place_and_can_be_resumed(
 ):
     monkeypatch.setattr(streams, "MIN_REQUEST_BYTES", 2**12)
     monkeypatch.setattr(streams, "MAX_REQUEST_BYTES", 2**14)
-    monkeypatch.setattr(readers, "HEAD_BYTES", 100)
+    monkeypatch.setattr(reader, "HEAD_BYTES", 100)
     content = gzip.compress(write_jsonl(tmp_path / "text.jsonl", texts).read_bytes(), compresslevel=0)
     (tmp_path / "flaky").mkdir()
     (tmp_path / "flaky" / "train.jsonl.gz").write_bytes(content)
@@ -287,7 +289,8 @@ def convert_to_cyrillic(texts):
 
 @pytest.mark.parametrize("name", ["late.jsonl", "late.csv", "late.parquet", "many"])
 def test_script_at_the_end_of_the_source_is_in_the_vocabulary(tmp_path, texts, name):
-    texts, path = [*texts[:1250], *convert_to_cyrillic(texts[1250:])], tmp_path / name
+    texts = [*texts[:1250], *convert_to_cyrillic(texts[1250:])]
+    path = tmp_path / name
     if name == "late.jsonl":
         write_jsonl(path, texts)
     elif name == "late.csv":
@@ -329,10 +332,10 @@ def test_zeroed_shard_in_the_cache_is_noticed(text_directory):
 
 
 def test_interleaved_shards_do_not_depend_on_workers_or_stages(text_directory, empty_cache, monkeypatch):
-    monkeypatch.setattr(lanes, "MAX_CHUNK_BYTES", 2**23)  # as in the workers
+    monkeypatch.setattr(partitions, "MAX_CHUNK_BYTES", 2**23)  # as in the workers
     arguments = f"data.source={text_directory}", "data.sample_bytes=50000"
     expected = prepare_corpus(*arguments)
-    assert len(expected.manifest["sources"][0]["cursors"]) == lanes.LANE_COUNT
+    assert len(expected.manifest["sources"][0]["cursors"]) == partitions.PARTITION_COUNT
     assert sum(expected.shards[-1]["documents"].values()) == 1500
     assert expected.manifest["sources"][0]["estimated_tokens"] == pytest.approx(expected.tokens, rel=0.05)
     shutil.rmtree(empty_cache)
@@ -340,7 +343,7 @@ def test_interleaved_shards_do_not_depend_on_workers_or_stages(text_directory, e
         prepare_corpus(*arguments, f"data.tokens={tokens}")
     monkeypatch.setattr(workers, "count_cores", lambda: 4)
     monkeypatch.setattr(workers, "MIN_TOKENS_PER_WORKER", 1)
-    monkeypatch.setattr(workers, "tokenize_lanes", None)  # only the workers can tokenize
+    monkeypatch.setattr(workers, "tokenize_partitions", None)  # only the workers can tokenize
     assert prepare_corpus(*arguments).shards == expected.shards
 
 
@@ -362,7 +365,8 @@ def test_sources_mix_by_weight_and_lose_nothing(tmp_path, texts, caplog):
     assert corpus.directory == partial.directory and 20_000 <= partial.tokens < 30_000
     assert list({s["source"]: sum(s["documents"].values()) for s in corpus.shards}.values()) == [1000, 500]
     assert corpus.tokens_per_pass == pytest.approx(corpus.source_tokens[1] / 0.7)
-    sampler, tokenizer = CurriculumSampler(corpus, 0), AutoTokenizer.from_pretrained(corpus.tokenizer_directory)
+    sampler = CurriculumSampler(corpus, 0)
+    tokenizer = AutoTokenizer.from_pretrained(corpus.tokenizer_directory)
     batch = sampler.read_sequences(sampler.sample_batch_indices(sampler.get_initial_cursors(), 100, 0, 1), slice(None))
     for sequences in batch, corpus.load_validation_sequences():
         assert np.mean([text.isascii() for text in tokenizer.batch_decode(sequences)]) == pytest.approx(0.3, abs=0.03)

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from cramming_sas import Diverged, Interrupted, UserError, compare, load_settings, pretrain, table
-from cramming_sas.corpus import packing
-from cramming_sas.corpus.verification import ShardVerifier
+from cramming_sas.corpus.building import packing
+from cramming_sas.corpus.loading.verification import ShardVerifier
 from cramming_sas.pretraining import corpus_sizing
 from cramming_sas.pretraining.corpus_sizing import size_corpus_for_runs
 from cramming_sas.pretraining.estimates import measure_tokens_per_second
@@ -163,7 +163,7 @@ def test_run_resumes_without_its_cache_unless_the_vocabulary_changes(
         pretrain(run)
     shutil.rmtree(empty_cache)
     with monkeypatch.context() as other_version, pytest.raises(UserError, match="another preparation"):
-        other_version.setattr("cramming_sas.corpus.tokenizer.LENGTH_LIMIT", ".{1,3}")
+        other_version.setattr("cramming_sas.corpus.tokenizer.training.LENGTH_LIMIT", ".{1,3}")
         pretrain(run)
     shutil.rmtree(empty_cache)
     pretrain(run)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from cramming_sas.corpus.loader import SequenceLoader
+from cramming_sas.corpus.loading.loader import SequenceLoader
 
 
 def make_corpus(directory, shards):
@@ -38,7 +38,8 @@ def test_prefetched_sequences_are_not_read_again(tmp_path):
 
 def test_more_shards_than_open_files(tmp_path, monkeypatch):
     loader = SequenceLoader(make_corpus(tmp_path, np.ones((600, 1, 8), np.uint16)))
-    limits, set_limit = resource.getrlimit(resource.RLIMIT_NOFILE), resource.setrlimit
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    set_limit = resource.setrlimit
     monkeypatch.setattr(resource, "setrlimit", lambda *_: None)  # as under a hard limit
     set_limit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:

@@ -6,14 +6,15 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cramming_sas.corpus import packing
-from cramming_sas.corpus.lanes import Chunk
-from cramming_sas.corpus.packing import ShardWriter, pack_sequences
-from cramming_sas.corpus.sampler import CurriculumSampler
-from cramming_sas.corpus.tokenization import TokenizedDocuments
+from cramming_sas.corpus.building import packing
+from cramming_sas.corpus.building.packing import ShardWriter, pack_sequences
+from cramming_sas.corpus.building.partitions import Chunk
+from cramming_sas.corpus.building.tokenization import TokenizedDocuments
+from cramming_sas.corpus.loading.sampler import CurriculumSampler
 
 bucket_counts = (
     st.integers(1, 4)
@@ -60,7 +61,8 @@ def make_sampler(shards, seed=0):
 
 
 def sample_all(sampler, total, batch):
-    cursors, sequences = sampler.get_initial_cursors(), []
+    cursors = sampler.get_initial_cursors()
+    sequences = []
     for start in range(0, total, batch):
         count = min(batch, total - start)
         indices = sampler.sample_batch_indices(cursors, count, start / total, (start + count) / total)
@@ -89,8 +91,10 @@ def test_short_run_covers_every_bucket_and_shard():
 
 @given(shards=bucket_counts, steps=st.lists(st.tuples(st.integers(1, 200), st.floats(0, 1)), min_size=1, max_size=12))
 def test_no_sequence_is_read_twice_before_all_are_read_once_however_progress_moves(shards, steps):
-    sampler, total = make_sampler(shards), sum(map(sum, shards))
-    cursors, counts = sampler.get_initial_cursors(), Counter()
+    sampler = make_sampler(shards)
+    total = sum(map(sum, shards))
+    cursors = sampler.get_initial_cursors()
+    counts = Counter()
     bounds = [0, *sorted(end for _, end in steps)]
     for (size, _), (start, end) in zip(steps, itertools.pairwise(bounds), strict=True):
         batch = sampler.sample_batch_indices(cursors, size, start, end)
@@ -112,7 +116,8 @@ def test_cursors_that_have_repeated_a_bucket_read_the_other_buckets_next():
 
 @given(shards=bucket_counts, fraction=st.floats(0.01, 1), batch=st.integers(1, 50))
 def test_within_one_pass_progress_alone_selects_the_bucket(shards, fraction, batch):
-    sampler, sizes = make_sampler(shards), np.sum(shards, axis=0)
+    sampler = make_sampler(shards)
+    sizes = np.sum(shards, axis=0)
     count = max(int(fraction * sizes.sum()), 1)
     buckets = [
         np.cumsum(shards[shard]).searchsorted(index, "right") for shard, index in sample_all(sampler, count, batch)
@@ -120,3 +125,12 @@ def test_within_one_pass_progress_alone_selects_the_bucket(shards, fraction, bat
     bounds = (np.arange(count) + 0.5) / count * sizes.sum() + np.array([[-1e-6], [1e-6]])
     lowest, highest = sizes.cumsum().searchsorted(bounds, "right")
     assert ((lowest <= buckets) & (buckets <= highest)).all()
+
+
+@pytest.mark.parametrize("length", [128, 512, 2048])
+def test_curriculum_follows_period_density_at_any_length(length):
+    densities = np.arange(16)[:, None]
+    tokens = (np.arange(length) % 128 < densities).astype(np.uint16)
+    sequences, bucket_sizes = pack_sequences(tokens.ravel(), length, period_id=1, seed=0)
+    assert bucket_sizes == [1] * 16
+    np.testing.assert_array_equal(sequences, tokens[::-1])

@@ -7,12 +7,12 @@ from transformers import AutoTokenizer
 
 from cramming_sas import UserError, load_settings, pretrain
 from cramming_sas.config.data_schema import DataSettings
-from cramming_sas.corpus.readers import FileReader
-from cramming_sas.corpus.source_sample import hash_document
-from cramming_sas.corpus.streams import SourceFile
-from cramming_sas.corpus.tokenization import EMPTY, FILTERED, HELD_OUT, KEPT, DocumentTokenizer
-from cramming_sas.corpus.tokenizer import SPECIAL_TOKENS, train_vocabulary
-from cramming_sas.corpus.tokenizer_files import adapt_tokenizer_to_clients, load_vocabulary, save_vocabulary
+from cramming_sas.corpus.building.source_sample import hash_document
+from cramming_sas.corpus.building.tokenization import EMPTY, FILTERED, HELD_OUT, KEPT, DocumentTokenizer
+from cramming_sas.corpus.documents import DocumentReader
+from cramming_sas.corpus.tokenizer.files import adapt_tokenizer_to_clients, load_vocabulary, save_vocabulary
+from cramming_sas.corpus.tokenizer.training import SPECIAL_TOKENS, train_vocabulary
+from cramming_sas.formats.streams import SourceFile
 
 SEP = 3
 SPECIAL_IDS = {"unk": 1, "sep": SEP}
@@ -38,7 +38,8 @@ def tokenizer(request, texts):
         documents, 400, request.param == "ascii", "bpe" if request.param == "bpe" else "wordpiece"
     )[0]
     if request.param == "cased":
-        tokenizer.normalizer, tokenizer.pre_tokenizer = None, pre_tokenizers.Whitespace()
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     return tokenizer
 
 
@@ -62,7 +63,7 @@ def test_word_cache_gives_the_tokenizers_own_tokens(tokenizer, documents):
 def test_word_cache_on_real_pile_text(tokenizer, test_data_directory):
     path = test_data_directory / "data" / "text" / "00.jsonl.zst"
     file = SourceFile(str(path), path.stat().st_size)
-    assert_word_cache_is_exact(tokenizer, list(FileReader(file, DataSettings()).read_documents()))
+    assert_word_cache_is_exact(tokenizer, list(DocumentReader(file, DataSettings()).read_documents()))
 
 
 def test_vocabulary_matches_the_reference_trainer():
@@ -72,7 +73,8 @@ def test_vocabulary_matches_the_reference_trainer():
     assert optimized.get_vocab_size() <= 25
     full = train_vocabulary([text.encode()], 200, ascii_only=True)[0]
     reference = Tokenizer(models.WordPiece(unk_token="[UNK]"))
-    reference.normalizer, reference.pre_tokenizer = full.normalizer, full.pre_tokenizer
+    reference.normalizer = full.normalizer
+    reference.pre_tokenizer = full.pre_tokenizer
     reference.train_from_iterator([text], trainers.WordPieceTrainer(vocab_size=200, show_progress=False))
     words = ["abc", ",", "de", "fg", "hi", "jk"]
     assert full.encode(" ".join(words)).tokens == reference.encode(" ".join(words)).tokens == words
@@ -195,3 +197,45 @@ def test_saved_model_truncates_and_masks_as_clients_assume(small_run_arguments, 
     assert np.shape(tokenizer(["a", "a b"], ["c", "d"], padding="max_length").input_ids) == (2, 16)
     before, after = (tokenizer(text, add_special_tokens=False).input_ids for text in ("in", " river"))
     assert tokenizer("in [MASK] river").input_ids[1:-1] == [*before, tokenizer.mask_token_id, *after]
+
+
+def test_characters_that_only_start_words_take_one_token_each():
+    characters = [chr(0x4E00 + number) for number in range(401)]
+    assert set(characters) <= set(train_vocabulary(["".join(characters).encode()], 600, False)[0].get_vocab())
+
+
+@pytest.mark.parametrize(
+    ("kind", "lowercase", "expected"),
+    [
+        ("wordpiece", False, "İnce Ilık"),
+        ("wordpiece", None, "i̇nce ilık"),
+        ("bpe", None, "İnce Ilık"),
+        ("bpe", True, "i̇nce ilık"),
+    ],
+)
+def test_lowercase(kind, lowercase, expected):
+    document = "İnce Ilık".encode()
+    tokenizer = train_vocabulary([document], 400, False, kind, lowercase)[0]
+    tokens = DocumentTokenizer(tokenizer, SPECIAL_IDS, DataSettings())([document]).tokens.tolist()
+    assert tokenizer.decode(tokens) == expected
+
+
+def test_vocab_txt_of_whole_words(tmp_path):
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nAC\nGT\n")
+    assert load_and_save(tmp_path / "vocab.txt", tmp_path / "saved")("GT AC").input_ids == [2, 6, 5, 3]
+    with pytest.raises(UserError, match=r"data.lowercase=true contradicts"):
+        load_vocabulary(DataSettings(source="x.txt", tokenizer=str(tmp_path / "saved"), lowercase=True), [])
+    (tmp_path / "vocab.txt").write_text("AC 10\nGT 5\n")
+    with pytest.raises(UserError, match="line 1 has several fields"):
+        load_and_save(tmp_path / "vocab.txt", tmp_path / "again")
+
+
+def test_bpe_tokenizes_split_words_as_running_text(tmp_path, texts):
+    vocabulary = train_vocabulary([text.encode() for text in texts[:50]], 400, False, "bpe")
+    save_vocabulary(vocabulary, tmp_path / "saved", 512)
+    before = AutoTokenizer.from_pretrained(tmp_path / "saved")
+    adapt_tokenizer_to_clients(tmp_path / "saved", 512)
+    plain = AutoTokenizer.from_pretrained(tmp_path / "saved")
+    assert plain(texts[0], "é\n  b") == before(texts[0], "é\n  b") and plain.get_vocab() == before.get_vocab()
+    prefixed = AutoTokenizer.from_pretrained(tmp_path / "saved", add_prefix_space=True)
+    assert prefixed(texts[0].split(), is_split_into_words=True).input_ids == plain(f" {texts[0]}").input_ids

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from cramming_sas import cli, load_settings, prepare
-from cramming_sas.corpus import lanes, workers
+from cramming_sas.corpus.building import partitions, workers
 from cramming_sas.runtime import distributed, launcher
 from tests.helpers import PROCESSES, read_json, read_metrics, read_weights, start_command, wait_for_exit, wait_for_step
 
@@ -117,18 +117,18 @@ def test_ranks_prepare_the_same_shards_as_one_process(small_run_arguments, tmp_p
     expected = prepare(load_settings(*arguments))
     monkeypatch.setenv("CRAMMING_SAS_CACHE", str(tmp_path / "two"))
     ranks = [
-        start_command("prepare", *arguments, setup=expect_half_of_the_lanes, **e) for e in make_rank_environments()
+        start_command("prepare", *arguments, setup=expect_half_of_the_partitions, **e) for e in make_rank_environments()
     ]
     assert wait_for_exits(ranks) == [0, 0]
     assert read_json(tmp_path / "two" / expected.directory.name / "manifest.json") == expected.manifest
 
 
-def expect_half_of_the_lanes():
-    def tokenize_lanes(job, thread_count):
-        assert len(job.lanes) == lanes.LANE_COUNT // 2
-        return lanes.tokenize_lanes(job, thread_count)
+def expect_half_of_the_partitions():
+    def tokenize_partitions(job, thread_count):
+        assert len(job.partitions) == partitions.PARTITION_COUNT // 2
+        return partitions.tokenize_partitions(job, thread_count)
 
-    workers.tokenize_lanes = tokenize_lanes
+    workers.tokenize_partitions = tokenize_partitions
 
 
 def simulate_gpu_and_check_backend():

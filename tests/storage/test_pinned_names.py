@@ -76,7 +76,7 @@ def test_fields_of_run_and_corpus_files(finished_run, corpus):
     checkpoint = max(finished_run.glob("checkpoints/step-*"))
     for path in finished_run / "summary.json", *checkpoint.glob("*.json"):
         assert_pinned(path.name, list_fields(read_json(path)))
-    assert_pinned("manifest.json 2", list_fields(read_json(corpus.directory / "manifest.json")))
+    assert_pinned("manifest.json 2, key 3", list_fields(read_json(corpus.directory / "manifest.json")))
     metrics = [json.loads(line) for line in (finished_run / "metrics.jsonl").read_text().splitlines()]
     assert_pinned("metrics.jsonl", list_fields(metrics))
     assert_pinned("optimizer.safetensors", sorted(load_file(checkpoint / "optimizer.safetensors")))

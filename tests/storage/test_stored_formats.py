@@ -125,7 +125,7 @@ def test_lost_version_1_corpus_is_reported_without_downloading(stored, empty_cac
 def test_version_2_corpus_opens_and_grows(tmp_path, monkeypatch, empty_cache):
     """It has two weighted sources, both interleaved, and ends within a round."""
     monkeypatch.chdir(shutil.copytree(STORED / "corpus-v2", tmp_path / "stored"))
-    monkeypatch.setattr("cramming_sas.corpus.packing.MIN_SHARD_TOKENS", 1000)
+    monkeypatch.setattr("cramming_sas.corpus.building.packing.MIN_SHARD_TOKENS", 1000)
     shutil.copytree("cache", empty_cache)
     expected = read_json(Path("expected.json"))
     corpus = prepare(load_settings("config=settings.yaml", "data.tokens=1500"))

@@ -3,8 +3,8 @@
 import threading
 from typing import Self
 
-from ..errors import UserError
-from .dataset import Corpus
+from ...errors import UserError
+from ..dataset import Corpus
 
 
 class ShardVerifier:

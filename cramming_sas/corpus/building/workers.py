@@ -1,4 +1,4 @@
-"""Tokenizing lanes in subprocesses, because parsing holds the GIL.
+"""Tokenizing partitions in subprocesses, because parsing holds the GIL.
 
 `multiprocessing` would import the user's script again in each worker, or fork a process that has initialized CUDA.
 """
@@ -11,8 +11,8 @@ import sys
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 
-from ..errors import UserError
-from .lanes import Chunk, TokenizationJob, tokenize_lanes
+from ...errors import UserError
+from .partitions import Chunk, TokenizationJob, tokenize_partitions
 
 THREADS_PER_WORKER = 2  # they share a word cache
 MAX_THREADS_PER_WORKER = 8  # beyond that, the worker's one reader is the bottleneck
@@ -27,22 +27,29 @@ def count_cores() -> int:
 
 def tokenize_rounds(job: TokenizationJob, expected_tokens: float) -> Generator[list[Chunk]]:
     """Yield each round's chunks, and then empty lists without end."""
-    lanes, core_count = [lane for lane in job.lanes if not lane.is_exhausted], count_cores()
-    max_workers = min(len(lanes), math.ceil(core_count / THREADS_PER_WORKER), expected_tokens // MIN_TOKENS_PER_WORKER)
+    partitions = [partition for partition in job.partitions if not partition.is_exhausted]
+    core_count = count_cores()
+    max_workers = min(
+        len(partitions), math.ceil(core_count / THREADS_PER_WORKER), expected_tokens // MIN_TOKENS_PER_WORKER
+    )
     worker_count = max(int(max_workers), 1)
     thread_count = min(math.ceil(core_count / worker_count), MAX_THREADS_PER_WORKER)
     with ExitStack() as stack:
         streams: dict[int, Iterator[Chunk]] = {}
         for index in range(worker_count):
-            part = job._replace(lanes=lanes[index::worker_count])
+            part = job._replace(partitions=partitions[index::worker_count])
             if worker_count == 1:
-                stream: Iterator[Chunk] = stack.enter_context(closing(tokenize_lanes(part, thread_count)))
+                stream: Iterator[Chunk] = stack.enter_context(closing(tokenize_partitions(part, thread_count)))
             else:
                 stream = _start_worker(part, thread_count, stack)
-            streams |= {lane.number: stream for lane in part.lanes}
+            streams |= {partition.index_in_source: stream for partition in part.partitions}
         while True:
-            chunks = [next(streams[lane.number]) for lane in lanes]
-            lanes = [lane for lane, c in zip(lanes, chunks, strict=True) if c.next_cursor[0] < len(lane.segments)]
+            chunks = [next(streams[partition.index_in_source]) for partition in partitions]
+            partitions = [
+                partition
+                for partition, c in zip(partitions, chunks, strict=True)
+                if c.next_cursor[0] < len(partition.segments)
+            ]
             yield chunks
 
 
@@ -78,7 +85,7 @@ def _run_worker() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a library's print must not corrupt the results
     with suppress(BrokenPipeError, EOFError), output:
         try:
-            for chunk in tokenize_lanes(*pickle.load(sys.stdin.buffer)):
+            for chunk in tokenize_partitions(*pickle.load(sys.stdin.buffer)):
                 pickle.dump(chunk, output)
                 output.flush()
         except UserError as error:

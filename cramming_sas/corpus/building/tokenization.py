@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tokenizers import Tokenizer
 
-from ..config.data_schema import DataSettings
-from ..errors import UserError, summarize_error
-from .dataset import get_token_dtype
-from .records import TOKEN_COLUMN, Document
+from ...config.data_schema import DataSettings
+from ...errors import UserError, summarize_error
+from ..dataset import get_token_dtype
+from ..documents import TOKEN_COLUMN, Document
+from ..tokenizer.word_cache import build_cached_tokenizer, encode_texts
+from ..tokenizer.words import to_string_array
 from .source_sample import hash_document
-from .word_cache import build_cached_tokenizer, encode_texts
-from .words import to_string_array
 
 DOCUMENT_STATUSES = ("kept", "empty", "filtered", "held_out")  # stored in the manifest
 KEPT, EMPTY, FILTERED, HELD_OUT = range(len(DOCUMENT_STATUSES))
@@ -37,7 +37,8 @@ class TokenizedDocuments(NamedTuple):
 
 class DocumentTokenizer:
     def __init__(self, tokenizer: Tokenizer, special_ids: dict[str, int], data: DataSettings) -> None:
-        self.data, self.special_ids = data, special_ids
+        self.data = data
+        self.special_ids = special_ids
         self.vocab_size = tokenizer.get_vocab_size()
         self.word_tokenizer = build_cached_tokenizer(tokenizer)
         self.tokenizer = Tokenizer.from_str(tokenizer.to_str())
@@ -64,7 +65,8 @@ class DocumentTokenizer:
             owners = lengths.cumsum().searchsorted(np.flatnonzero(tokens == self.special_ids["unk"]), side="right")
             unknown_counts += np.bincount(owners, minlength=len(documents))
         if self.data.column != TOKEN_COLUMN:
-            tokens, lengths = np.insert(tokens, lengths.cumsum()[is_kept], self.special_ids["sep"]), lengths + is_kept
+            tokens = np.insert(tokens, lengths.cumsum()[is_kept], self.special_ids["sep"])
+            lengths = lengths + is_kept
         return TokenizedDocuments(tokens, lengths, statuses, unknown_counts)
 
     def compute_filter_ratios(self, texts: pa.Array, token_counts: np.ndarray) -> np.ndarray:

@@ -1,25 +1,26 @@
-"""The part of a corpus that later shards do not change: its tokenizer, its validation set and its lanes."""
+"""The part of a corpus that later shards do not change: its tokenizer, its validation set and its partitions."""
 
 import logging
 from pathlib import Path
 
 import numpy as np
 
-from ..config.schema import Settings
-from ..errors import UserError
-from ..storage.documents import CORPUS_MANIFEST
-from ..storage.files import compute_sha256, remove_path, write_atomically
-from ..storage.schemas import CorpusManifest, JsonObject, SourceEntry
-from .dataset import MANIFEST_FILE, TOKENIZER_DIRECTORY, VALIDATION_FILE, save_sequences
-from .lanes import assign_segments
+from ...config.schema import Settings
+from ...errors import UserError
+from ...formats.streams import SourceFile
+from ...storage.documents import CORPUS_MANIFEST
+from ...storage.files import compute_sha256, remove_path, write_atomically
+from ...storage.schemas import CorpusManifest, JsonObject, SourceEntry
+from ..cache import KEY_VERSION
+from ..dataset import MANIFEST_FILE, TOKENIZER_DIRECTORY, VALIDATION_FILE, save_sequences
+from ..documents import TOKEN_COLUMN
+from ..sources import format_source, group_sources
+from ..tokenizer.files import load_vocabulary, save_vocabulary
+from ..tokenizer.training import train_vocabulary
 from .packing import pack_sequences
-from .records import TOKEN_COLUMN
+from .partitions import assign_segments
 from .source_sample import hash_document, sample_source
-from .sources import format_source, group_sources
-from .streams import SourceFile
 from .tokenization import DocumentTokenizer
-from .tokenizer import train_vocabulary
-from .tokenizer_files import load_vocabulary, save_vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -37,11 +38,14 @@ def initialize_corpus(
     samples = [sample_source(source, data) for source in sources]
     if vocabulary is None:
         training = [document for sample in samples for document in sample.training]
-        vocabulary = train_vocabulary(training, settings.model.vocab_size, data.ascii, data.vocabulary)
+        vocabulary = train_vocabulary(training, settings.model.vocab_size, data.ascii, data.vocabulary, data.lowercase)
     tokenizer, special_tokens = vocabulary
     special_ids: JsonObject = {role: tokenizer.token_to_id(token) for role, token in special_tokens.items()}
 
-    tokenize, validation, entries, validation_tokens = DocumentTokenizer(tokenizer, special_ids, data), [], [], 0
+    tokenize = DocumentTokenizer(tokenizer, special_ids, data)
+    validation = []
+    entries = []
+    validation_tokens = 0
     for source, sample in zip(sources, samples, strict=True):
         tokens = tokenize(sample.validation).tokens
         validation_tokens += len(tokens)
@@ -54,7 +58,7 @@ def initialize_corpus(
             weight=source.weight,
             estimated_tokens=round(len(tokens) / sum(map(len, sample.validation)) * sample.source_bytes),
             interleaved=is_interleaved,
-            cursors=[[0, 0] for _ in assign_segments(source.files, is_interleaved)],
+            cursors=[[0, 0] for _ in assign_segments(source.files, data, is_interleaved)],
             exhausted=False,
         )
         entries.append(entry)
@@ -72,6 +76,7 @@ def initialize_corpus(
         save_vocabulary(vocabulary, temporary_directory, data.row_length)
     manifest = CorpusManifest(
         key=key,
+        key_version=KEY_VERSION,
         source=format_source(data),
         files=[(file.url, file.size) for files in listings for file in files],
         file_counts=list(map(len, listings)),

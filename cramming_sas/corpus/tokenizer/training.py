@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from .records import Document
+from ..documents import Document
 from .words import INVISIBLE, LENGTH_LIMIT, MAX_WORD_LENGTH, NON_ASCII, ZERO_WIDTH_SPACE, split_words, to_string_array
 
 logger = logging.getLogger(__name__)
@@ -26,8 +26,14 @@ type Vocabulary = tuple[Tokenizer, dict[str, str]]
 type CountedWords = tuple[str, int]
 
 
-def train_vocabulary(documents: list[Document], size: int, ascii_only: bool, kind: str = "wordpiece") -> Vocabulary:
-    tokenizer = _train_bpe(documents, size) if kind == "bpe" else _train_wordpiece(documents, size, ascii_only)
+def train_vocabulary(
+    documents: list[Document], size: int, ascii_only: bool, kind: str = "wordpiece", lowercase: bool | None = None
+) -> Vocabulary:
+    """With `lowercase=None`, WordPiece lower-cases and BPE does not."""
+    if kind == "bpe":
+        tokenizer = _train_bpe(documents, size, bool(lowercase))
+    else:
+        tokenizer = _train_wordpiece(documents, size, _build_normalizer(documents, ascii_only, lowercase is not False))
     if tokenizer.get_vocab_size() < size:
         logger.warning(
             "The corpus is too small for model.vocab_size=%d. Using a vocabulary of %d tokens.",
@@ -36,10 +42,13 @@ def train_vocabulary(documents: list[Document], size: int, ascii_only: bool, kin
     return tokenizer, SPECIAL_TOKENS
 
 
-def _train_bpe(documents: list[Document], size: int) -> Tokenizer:
-    """Byte-level BPE is lossless: decoding restores case, whitespace and every byte."""
+def _train_bpe(documents: list[Document], size: int, lowercase: bool) -> Tokenizer:
+    """Without `lowercase` it is lossless: decoding restores case, whitespace and every byte."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    if lowercase:
+        tokenizer.normalizer = normalizers.Lowercase()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size,
         special_tokens=list(SPECIAL_TOKENS.values()),
@@ -50,21 +59,22 @@ def _train_bpe(documents: list[Document], size: int) -> Tokenizer:
     return tokenizer
 
 
-def _build_normalizer(documents: list[Document], ascii_only: bool) -> normalizers.Normalizer:
+def _build_normalizer(documents: list[Document], ascii_only: bool, lowercase: bool) -> normalizers.Normalizer:
     if ascii_only:
-        bert_normalizer = normalizers.BertNormalizer(strip_accents=True, handle_chinese_chars=False)
+        bert_normalizer = normalizers.BertNormalizer(
+            strip_accents=True, handle_chinese_chars=False, lowercase=lowercase
+        )
         return normalizers.Sequence([normalizers.NFKD(), bert_normalizer, normalizers.Replace(Regex(NON_ASCII), "")])
     count = pc.sum(pc.count_substring_regex(to_string_array(documents), SIGNIFICANT_INVISIBLE)).as_py() or 0
     cleaning = []
     if count > MIN_SIGNIFICANT_PER_BYTE * sum(map(len, documents)):
         cleaning = [normalizers.Replace(ZERO_WIDTH_SPACE, " "), normalizers.Replace(Regex(INVISIBLE), "")]
     # Keep combining marks, which distinguish words in Hindi, Thai and Japanese.
-    bert_normalizer = normalizers.BertNormalizer(clean_text=not cleaning, strip_accents=False)
+    bert_normalizer = normalizers.BertNormalizer(clean_text=not cleaning, strip_accents=False, lowercase=lowercase)
     return normalizers.Sequence([normalizers.NFC(), *cleaning, bert_normalizer])
 
 
-def _train_wordpiece(documents: list[Document], size: int, ascii_only: bool) -> Tokenizer:
-    normalizer = _build_normalizer(documents, ascii_only)
+def _train_wordpiece(documents: list[Document], size: int, normalizer: normalizers.Normalizer) -> Tokenizer:
     # Split long words, which WordPiece would map to [UNK]. They are common in scripts without spaces.
     length_limiter = pre_tokenizers.Split(Regex(LENGTH_LIMIT), "isolated")
     splitter = pre_tokenizers.Sequence([pre_tokenizers.BertPreTokenizer(), length_limiter])
@@ -73,7 +83,9 @@ def _train_wordpiece(documents: list[Document], size: int, ascii_only: bool) -> 
     model = models.WordPiece(tokens, unk_token=SPECIAL_TOKENS["unk"], max_input_chars_per_word=MAX_WORD_LENGTH)
     tokenizer = Tokenizer(model)
     tokenizer.add_special_tokens(list(SPECIAL_TOKENS.values()))
-    tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.decoder = normalizer, splitter, decoders.WordPiece()
+    tokenizer.normalizer = normalizer
+    tokenizer.pre_tokenizer = splitter
+    tokenizer.decoder = decoders.WordPiece()
     return tokenizer
 
 
@@ -110,9 +122,12 @@ def _select_alphabet(words: list[CountedWords], size: int) -> list[str]:
         counts.update({character: count * frequency for character, count in Counter(line).items() if character != " "})
         non_initial.update("".join(word[1:] for word in line.split(" ")))
     required_size = int((np.cumsum(sorted(counts.values())) > MAX_UNCOVERED_FRACTION * counts.total()).sum())
-    max_size = (size - len(SPECIAL_TOKENS)) // 2  # a character can take two tokens: x and ##x
     by_frequency = sorted(counts, key=lambda character: (-counts[character], character))
-    characters = sorted(by_frequency[: min(max(required_size, MIN_ALPHABET_SIZE, size // 16), max_size)])
+    # A character takes a second token, ##x, only if it occurs inside a word. Chinese characters do not.
+    free_size = size - len(SPECIAL_TOKENS)
+    fitting_size = int((np.cumsum([1 + (character in non_initial) for character in by_frequency]) <= free_size).sum())
+    preferred_size = min(max(MIN_ALPHABET_SIZE, size // 16), free_size // 2)
+    characters = sorted(by_frequency[: max(min(required_size, fitting_size), preferred_size)])
     return characters + [f"##{character}" for character in characters if character in non_initial]
 
 

@@ -23,7 +23,8 @@ LOCAL_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD"
 LOCAL_PATTERNS = [{"Regex": NON_ASCII}, {"Regex": INVISIBLE}, {"String": ZERO_WIDTH_SPACE}]
 WHITESPACE_SPLITTERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
 WORDS_PER_CALL = 256
-WORD_CACHE_SIZE, WORD_CACHE_CHARACTERS = 500_000, 2**24
+WORD_CACHE_SIZE = 500_000
+WORD_CACHE_CHARACTERS = 2**24
 IS_PUNCTUATION = np.array([32 < code < 127 and not chr(code).isalnum() for code in range(256)])
 # The first bytes of characters that cannot be white space.
 STARTS_NON_SPACE = np.array([32 < code < 127 or (code > 0xC2 and code not in b"\xe1\xe2\xe3") for code in range(256)])
@@ -44,8 +45,10 @@ class WordCache:
 
     def look_up_words(self, words: pa.Array) -> pa.Array:
         if len(self._entries) > WORD_CACHE_SIZE or self._character_count > WORD_CACHE_CHARACTERS:
-            self._entries, self._character_count = {}, 0
-        entries, names = self._entries, words.to_numpy(zero_copy_only=False).tolist()  # another thread may replace it
+            self._entries = {}
+            self._character_count = 0
+        entries = self._entries
+        names = words.to_numpy(zero_copy_only=False).tolist()  # another thread may replace it
         new_words = [name for name in names if name not in entries]
         entries.update(self.tokenize_words(new_words))
         self._character_count += sum(map(len, new_words))
@@ -129,7 +132,8 @@ class CachedWordPiece:
         for group, tokenize in (plain, self._tokenize_plain_words), (others, self._tokenize_other_words):
             if group:
                 ids, offsets = tokenize(group)
-                content, bounds = ids.tobytes(), (ids.itemsize * offsets).tolist()
+                content = ids.tobytes()
+                bounds = (ids.itemsize * offsets).tolist()
                 yield from zip(group, map(content.__getitem__, map(slice, bounds, bounds[1:])), strict=True)
 
     def _tokenize_plain_words(self, words: list[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -160,11 +164,15 @@ def build_cached_tokenizer(tokenizer: Tokenizer) -> CachedWordPiece | CachedByte
     config = json.loads(tokenizer.to_str())
     if not all(token["special"] for token in config["added_tokens"]):
         return None
-    splitter = config["pre_tokenizer"] or {}
-    is_byte_level = splitter.get("type") == "ByteLevel" and splitter["use_regex"] and not splitter["add_prefix_space"]
-    if is_byte_level and config["normalizer"] is None and not config["model"].get("dropout"):
+    if is_plain_byte_level(config) and not config["model"].get("dropout"):
         return CachedByteLevelBpe(tokenizer)
     return CachedWordPiece(tokenizer) if _is_local_wordpiece(config) else None
+
+
+def is_plain_byte_level(config: dict) -> bool:
+    splitter = config["pre_tokenizer"] or {}
+    is_byte_level = splitter.get("type") == "ByteLevel" and splitter["use_regex"] and not splitter["add_prefix_space"]
+    return is_byte_level and config["normalizer"] is None
 
 
 def _is_local_wordpiece(config: dict) -> bool:

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import random
 import sys
 import textwrap
 import time
@@ -18,10 +19,10 @@ from hypothesis import strategies as st
 
 from cramming_sas import UserError
 from cramming_sas.config.data_schema import DataSettings
-from cramming_sas.corpus import json_reader, records
-from cramming_sas.corpus.readers import MAX_DOCUMENT_BYTES, FileReader
+from cramming_sas.corpus.documents import MAX_DOCUMENT_BYTES, DocumentReader
 from cramming_sas.corpus.sources import find_source_files
-from cramming_sas.corpus.streams import SourceFile
+from cramming_sas.formats import json_values, records
+from cramming_sas.formats.streams import SourceFile
 from tests.helpers import compress_zstd
 
 TEXTS = ["First one.", "Второй \u2028 текст", "第三"]
@@ -32,7 +33,7 @@ CLEAN = "\n".join(LINES).encode() + b"\n"
 
 
 def make_reader(path, **settings):
-    return FileReader(SourceFile(str(path), path.stat().st_size), DataSettings(**settings))
+    return DocumentReader(SourceFile(str(path), path.stat().st_size), DataSettings(**settings))
 
 
 def read_texts(path, content=None, **settings):
@@ -54,15 +55,15 @@ def read_texts(path, content=None, **settings):
         ("a.jsonl.xz", lzma.compress(CLEAN)),
         ("a.jsonl.bz2", bz2.compress(CLEAN[:20]) + bz2.compress(CLEAN[20:])),
         *((name, "\n".join(TEXTS).encode()) for name in ("wiki.train.raw", "a.text", "train.en", "text8")),
-        *((name, CLEAN) for name in ("a.json", "renamed.txt", "wiki_00")),
-        *((name, f"[{','.join(LINES)}]".encode()) for name in ("array.json", "array.jsonl", "array.txt")),
+        *((name, CLEAN) for name in ("a.json", "wiki_00")),
+        *((name, f"[{','.join(LINES)}]".encode()) for name in ("array.json", "array.jsonl")),
         ("strings.json", json.dumps(TEXTS, indent=1).encode()),
         ("objects.json", "".join(json.dumps({"text": text}, indent=1) for text in TEXTS).encode()),
         ("wiki_01", "".join(f'<doc id="1" title="T">\n{text}\n\n</doc>\n' for text in TEXTS).encode()),
         ("a.csv", "".join(f"{text}\r\n" for text in ["\ufeffText", *TEXTS]).encode()),
-        ("b.csv", "".join(f"{text};x;\r" for text in ["My title", "", " TEXT ", *TEXTS]).encode() + b";;\r"),
+        ("b.csv", "".join(f"{text};;\r" for text in ["My title", "", " TEXT ", *TEXTS]).encode() + b";;\r"),
         ("c.csv", b"sep=|\n" + "".join(f'1| "{text}"\n' for text in ["text", *TEXTS]).encode()),
-        *((name, "".join(f"id\t{text}\n" for text in ["text", *TEXTS]).encode()) for name in ("a.tsv", "excel.txt")),
+        ("a.tsv", "".join(f"id\t{text}\n" for text in ["text", *TEXTS]).encode()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -73,7 +74,7 @@ def test_common_file_variants(tmp_path, name, content):
 def test_parquet_with_another_column_and_a_null(tmp_path):
     pq.write_table(pa.table({"id": range(4), "body": [*TEXTS, None]}), tmp_path / "a.parquet")
     assert read_texts(tmp_path / "a.parquet", column="body") == [*TEXTS, ""]
-    with pytest.raises(UserError, match=r"no 'text' among \['id', 'body'\].*data.column"):
+    with pytest.raises(UserError, match=r"no 'text' among 'id', 'body'.*data.column"):
         read_texts(tmp_path / "a.parquet")
 
 
@@ -135,9 +136,9 @@ def test_truncated_archive_is_an_error(tmp_path, name, compress):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", b"id,body\n1,x", r"line 1: no 'text' among \['id', 'body'\]"),
+        ("a.csv", b"id,body\n1,x", r"line 1: no 'text' among 'id', 'body'"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,one, two', "line 4: 3 field"),
-        ("a.csv", b"id,text\n1,broken\nline", "line 3: 1 field"),
+        ("a.csv", b"id,text\n1,broken\nline", "line 3: the row ends before"),
         ("a.csv", b'id,text\n1,x\n2,"open\n3,y', "line 3: unbalanced quotes"),
         ("a.csv", b"id,text\n1,caf\xe9", "line 2: this is not UTF-8"),
         ("a.txt", "text\nx".encode("utf-16"), "line 1: this is not UTF-8"),
@@ -145,7 +146,7 @@ def test_truncated_archive_is_an_error(tmp_path, name, compress):
         ("a.json", b'[\n{"text": "a"},\n{"body": "b"}]', "line 3: no 'text'"),
         ("a.json", b'[\n{"text": "a"},\n{"text": "\xe9"}]', "line 3: this is not UTF-8"),
         ("a.json", b'[{"text": "a"},', "line 1: the array has no closing bracket"),
-        ("a.txt", b'{"body": "JSON, not prose"}', "line 1: no 'text'"),
+        ("a.txt", b'{"body": "JSON, not prose"}', "line 1: this text file also reads as json"),
         ("a.txt", b"<!DOCTYPE html>\n<p>x", "line 1: this is markup"),
         ("a.txt", b"<page>\n<title>T</title>\n<p>x</p>\n</page>", "line 1: this is markup"),
         ("wiki_00", b'<doc id="1">\ncut', "line 2: the last article has no </doc>"),
@@ -159,12 +160,13 @@ def test_errors_in_other_formats_name_the_line(tmp_path, name, content, message)
 cell_texts = st.lists(st.text('ab ,;\t"\n\\é[]{}', min_size=1).map(str.strip).filter(bool), min_size=1, max_size=8)
 
 
-@given(texts=cell_texts, delimiter=st.sampled_from(",;\t"), block=st.integers(1, 40))
+@given(texts=cell_texts, delimiter=st.sampled_from(",;|"), block=st.integers(1, 40))
 def test_tables_and_json_arrays_round_trip(tmp_path_factory, texts, delimiter, block):
-    directory, table = tmp_path_factory.getbasetemp(), io.StringIO()
+    directory = tmp_path_factory.getbasetemp()
+    table = io.StringIO()
     csv.writer(table, delimiter=delimiter).writerows([["id", "text"], *enumerate(texts)])
     assert read_texts(directory / "table.csv", table.getvalue().encode()) == texts
-    with mock.patch.object(json_reader, "BLOCK_CHARACTERS", block):
+    with mock.patch.object(json_values, "BLOCK_CHARACTERS", block):
         array = json.dumps(
             [{"flag": False, "text": text, "score": -1.5e10} for text in texts], indent=block % 2 or None
         )
@@ -178,12 +180,13 @@ def test_tsv_without_quoting_keeps_its_quotes(tmp_path):
 
 @given(lengths=st.lists(st.integers(1, 30), min_size=1, max_size=30), part_count=st.integers(1, 40))
 def test_parts_of_a_file_yield_each_document_once(tmp_path_factory, lengths, part_count):
-    directory, texts = tmp_path_factory.getbasetemp(), [f"{n}{'é' * length}" for n, length in enumerate(lengths)]
+    directory = tmp_path_factory.getbasetemp()
+    texts = [f"{n}{'é' * length}" for n, length in enumerate(lengths)]
     (directory / "parts.txt").write_bytes("\r\n".join(texts).encode())
     (directory / "parts.json").write_text(json.dumps(texts))
     pq.write_table(pa.table({"text": texts}), directory / "parts.parquet", row_group_size=lengths[0])
     for name, max_group_bytes in ("parts.txt", 0), ("parts.json", 0), ("parts.parquet", 0), ("parts.parquet", 2**20):
-        with mock.patch("cramming_sas.corpus.arrow_reader.MAX_SPLIT_GROUP_BYTES", max_group_bytes):
+        with mock.patch("cramming_sas.formats.arrow.MAX_SPLIT_GROUP_BYTES", max_group_bytes):
             reader = make_reader(directory / name)
             assert [d.decode() for part in range(part_count) for d in reader.read_documents(part, part_count)] == texts
 
@@ -191,7 +194,8 @@ def test_parts_of_a_file_yield_each_document_once(tmp_path_factory, lengths, par
 @pytest.mark.parametrize("width", [40, 72, 120])
 def test_hard_wrapped_prose_is_joined(tmp_path, texts, width):
     wrapped = [textwrap.fill(text, width) for text in texts[:60]]
-    path, content = tmp_path / "book.txt", "\n\n".join(wrapped).replace("\n", "\r\n").encode()
+    path = tmp_path / "book.txt"
+    content = "\n\n".join(wrapped).replace("\n", "\r\n").encode()
     assert read_texts(path, content) == texts[:60]
     assert read_texts(path, sample_by="line") == "\n".join(wrapped).splitlines()
     assert read_texts(path, sample_by="file") == ["\n\n".join(wrapped)]
@@ -280,3 +284,119 @@ def test_unbalanced_markdown_takes_linear_time(tmp_path, unit):
     start_time = time.process_time()
     assert read_texts(tmp_path / "a.md", f"{unit * 30_000} end".encode() + b"\nend")[-1].endswith("end")
     assert time.process_time() - start_time < 1
+
+
+@pytest.mark.parametrize(
+    ("format_name", "content", "expected"),
+    [
+        ("json", CLEAN.decode(), TEXTS),
+        ("json", json.dumps(TEXTS), TEXTS),
+        ("csv", "id\ttext\n1\tone\n", ["one"]),
+        ("wiki", '<doc id="1">\none\n</doc>\n', ["one"]),
+        ("conll", "Ann B-PER\nruns O\n. O\n\nStop O\n", ["Ann runs .", "Stop"]),
+        ("conll", "# text = x\n1\tAnn\tB-PER\t-\n2\truns\tO\t-\n3\t.\tO\t-\n", ["Ann runs ."]),
+        ("fasta", f">one\n{'ACGT' * 15}\nAC\n>two\nTT\n", ["ACGT" * 15 + "AC", "TT"]),
+        ("fasttext", "__label__a One text\n", ["One text"]),
+    ],
+)
+def test_text_file_with_two_readings_requires_data_format(tmp_path, format_name, content, expected):
+    path = tmp_path / "a.txt"
+    with pytest.raises(UserError, match=f"Set data.format={format_name} or text"):
+        read_texts(path, content.encode())
+    assert read_texts(path, format=format_name) == expected
+    assert read_texts(path, format="text") == [line.strip() for line in content.split("\n") if line]
+
+
+def test_prose_that_mentions_the_column_is_text(tmp_path):
+    lines = ["Images, text, and video", "First, second, third.", "More, or less, prose."]
+    assert read_texts(tmp_path / "a.txt", "\n".join(lines).encode()) == lines
+
+
+def test_data_row_with_the_column_name_is_not_a_header(tmp_path):
+    path = tmp_path / "a.csv"
+    with pytest.raises(UserError, match=r"line 3: 'text' may be.*data.header_line.*data.column_names"):
+        read_texts(path, b"body,kind\none,image\ntwo,text\nthree,image\n")
+    assert read_texts(path, column="body") == ["one", "two", "three"]
+    assert read_texts(path, column_names=["text", "kind"]) == ["body", "one", "two", "three"]
+    assert read_texts(path, b"text\none\ntext\n") == ["one", "text"]
+
+
+@pytest.mark.parametrize("quotes", [{5: '"Open', 900: 'close"'}, {990: '"Fragile" was on it'}])
+def test_literal_quotes_anywhere_in_a_tsv_file(tmp_path, quotes):
+    texts = [quotes.get(index, "word " * 30 + "end") for index in range(1000)]
+    content = "id\ttext\n" + "".join(f"{index}\t{text}\n" for index, text in enumerate(texts))
+    assert read_texts(tmp_path / "a.tsv", content.encode()) == texts
+
+
+@pytest.mark.parametrize(("codec", "compress"), [("bz2", bz2.compress), ("xz", lzma.compress), ("zst", compress_zstd)])
+def test_corrupt_byte_never_ends_a_multi_stream_file_early(tmp_path, codec, compress):
+    texts = [f"line {index} " + "word " * 20 + "end" for index in range(40)]
+    streams = [
+        compress("".join(f"{text}\n" for text in texts[start : start + 10]).encode()) for start in (0, 10, 20, 30)
+    ]
+    path = tmp_path / f"a.txt.{codec}"
+    assert read_texts(path, b"".join(streams)) == texts
+    generator = random.Random(0)
+    for _ in range(100):
+        content = bytearray(b"".join(streams))
+        # zstd has no checksum by default, so only a frame's magic number is changed there.
+        content[len(streams[0]) + generator.randrange(4 if codec == "zst" else len(streams[1]))] ^= 0x10
+        try:
+            assert read_texts(path, content) == texts
+        except UserError as error:
+            assert "truncated or corrupt" in str(error) or "not UTF-8" in str(error)
+
+
+def test_padding_between_xz_streams(tmp_path):
+    assert read_texts(tmp_path / "a.txt.xz", (lzma.compress(b"one\n") + bytes(20_000)) * 2) == ["one", "one"]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("- item\n\n  ```c\n  List<int> __a__;\n    indented\n  ```\n", "List<int> __a__;\n  indented"),
+        ("Put <script> first. This stays. End with </script>.", "Put <script> first. This stays. End with ."),
+        ("A List<int> in <b>bold</b>.", "A List<int> in bold."),
+        ("<script>\nhidden()\n</script>\n\n<div>Shown &amp; kept</div>", "Shown & kept"),
+        ("one\n\n---\nkey: value\n---\n\ntwo", "key: value"),
+        ("| a | b |\n|---|---|\n| 1 | 2 |", "a b \n1 2"),
+    ],
+)
+def test_markdown_follows_commonmark(tmp_path, content, expected):
+    text = read_texts(tmp_path / "a.md", content.encode(), sample_by="file")[0]
+    assert expected in text and "hidden" not in text
+
+
+def test_source_file_is_one_document_with_its_indentation(tmp_path):
+    code = "    # indented\ndef f():\n\n    return {'a': 1}"
+    assert read_texts(tmp_path / "a.py", f"\n{code}\n".encode()) == [code]
+    assert read_texts(tmp_path / "a.py", sample_by="line") == [line for line in code.split("\n") if line]
+
+
+def test_directory_has_source_files_only_if_they_outweigh_the_rest(tmp_path):
+    (tmp_path / "notes.txt").write_text("a longer text than the script")
+    (tmp_path / "script.py").write_text("x = 1")
+    assert read_directory(tmp_path) == ["a longer text than the script"]
+    (tmp_path / "module.py").write_text("y = 2  # and a long comment that outweighs the text")
+    assert len(read_directory(tmp_path)) == 3
+
+
+@pytest.mark.parametrize("run_name", ["runs/first", "."])
+@pytest.mark.parametrize("pattern", ["", "/**/*.*"])
+def test_output_files_are_not_part_of_the_source(tmp_path, monkeypatch, run_name, pattern):
+    monkeypatch.setenv("CRAMMING_SAS_CACHE", str(tmp_path / "cache"))
+    outputs = {
+        f"{run_name}/summary.json": '{"format": "summary"}',
+        f"{run_name}/metrics.jsonl": '{"step": 1}',
+        f"{run_name}/glue/topics/notes.txt": "output",
+        "runs/report/index.html": "",
+        "runs/report/table.md": "output",
+        "exported/config.json": "{}",
+        "exported/model.safetensors": "",
+        "exported/card.md": "output",
+        "cache/digests/0123": "output",
+    }
+    for name, content in {**outputs, "a.txt": "one", "runs/b.txt": "two"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert read_directory(f"{tmp_path}{pattern}") == ["one", "two"]

@@ -6,14 +6,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from ..errors import UserError
-from .dataset import Corpus, get_token_dtype
+from ...errors import UserError
+from ..dataset import Corpus, get_token_dtype
 
 type SequenceKey = tuple[int, int]  # the shard's index, and the sequence's index within it
 type Sequences = dict[SequenceKey, bytes]
 
 # A cold batch is a thousand scattered reads, so latency limits it unless several are in flight.
-THREAD_COUNT, MIN_SEQUENCES_PER_THREAD = 16, 64
+THREAD_COUNT = 16
+MIN_SEQUENCES_PER_THREAD = 64
 
 
 class SequenceLoader:

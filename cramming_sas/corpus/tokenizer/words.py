@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .records import Document
+from ..documents import Document
 
 NON_ASCII = r"[^\x00-\x7F]+"
 ZERO_WIDTH_SPACE = "\u200b"

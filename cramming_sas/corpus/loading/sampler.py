@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .dataset import Corpus
+from ..dataset import Corpus
+from ..sources import GOLDEN_RATIO
 from .loader import SequenceKey, SequenceLoader
-from .sources import GOLDEN_RATIO
 
 # Sequences are already shuffled within a shard, so this many adjacent ones are read with one seek.
 CHUNK_SIZE = 8
@@ -30,7 +30,9 @@ class CurriculumSampler:
     """
 
     def __init__(self, corpus: Corpus, seed: int) -> None:
-        self.corpus, self.seed, self.loader = corpus, seed, SequenceLoader(corpus)
+        self.corpus = corpus
+        self.seed = seed
+        self.loader = SequenceLoader(corpus)
         self.weight_ends = np.cumsum(corpus.weights)[:-1]
         self.bucket_count = bucket_count = len(corpus.shards[0]["buckets"])
         counts = np.zeros((len(corpus.shards), len(corpus.weights) * bucket_count), np.int64)
@@ -49,7 +51,8 @@ class CurriculumSampler:
         sources = self.weight_ends.searchsorted((sum(cursors) + np.arange(batch_size)) * GOLDEN_RATIO % 1, side="right")
         buckets = np.empty(batch_size, np.int64)
         for source in np.unique(sources).tolist():
-            span, in_source = slice(source * self.bucket_count, (source + 1) * self.bucket_count), sources == source
+            span = slice(source * self.bucket_count, (source + 1) * self.bucket_count)
+            in_source = sources == source
             selected = _select_buckets(self.bucket_sizes[span], np.array(cursors[span]), progress[in_source])
             buckets[in_source] = span.start + selected
         batch = BatchIndices(np.empty(batch_size, np.int64), np.empty(batch_size, np.int64), list(cursors))
@@ -83,7 +86,8 @@ class CurriculumSampler:
 
 def _select_buckets(sizes: np.ndarray, cursors: np.ndarray, progress: np.ndarray) -> np.ndarray:
     """Return a bucket for each of `progress`. Each pass follows the curriculum over what remains of the budget."""
-    total, selected = int(sizes.sum()), []
+    total = int(sizes.sum())
+    selected = []
     while len(progress):
         completed_passes = int((cursors[sizes > 0] // sizes[sizes > 0]).min())
         unread = np.maximum((completed_passes + 1) * sizes - cursors, 0)

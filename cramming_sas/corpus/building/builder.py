@@ -9,21 +9,21 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Protocol
 
-from ..config.schema import Settings
-from ..config.units import format_count, format_duration
-from ..console import ProgressCallback, show_progress
-from ..errors import UserError
-from ..storage.documents import CORPUS_MANIFEST
-from ..storage.files import get_free_bytes, lock_directory
-from ..storage.hub import is_hub_name
-from ..storage.schemas import CorpusManifest
-from .dataset import MANIFEST_FILE, TOKENIZER_DIRECTORY, divide_target
-from .estimates import estimate_corpus, estimate_disk_bytes, estimate_preparation_seconds
+from ...config.schema import Settings
+from ...config.units import format_count, format_duration
+from ...console import ProgressCallback, show_progress
+from ...errors import UserError
+from ...formats.streams import SourceFile
+from ...storage.documents import CORPUS_MANIFEST
+from ...storage.files import get_free_bytes, lock_directory
+from ...storage.hub import is_hub_name
+from ...storage.schemas import CorpusManifest
+from ..dataset import MANIFEST_FILE, TOKENIZER_DIRECTORY, divide_target
+from ..estimates import estimate_corpus, estimate_disk_bytes, estimate_preparation_seconds
+from ..sources import find_source_files, get_source_names, group_sources, list_source_files
 from .initialization import initialize_corpus
-from .lanes import Chunk, Lane, TokenizationJob, assign_segments
 from .packing import ShardWriter
-from .sources import find_source_files, get_source_names, group_sources, list_source_files
-from .streams import SourceFile
+from .partitions import Chunk, Partition, TokenizationJob, assign_segments
 from .workers import tokenize_rounds
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,8 @@ class ProcessGroup(Protocol):
 
 
 class SingleProcess:
-    rank, world_size = 0, 1
+    rank = 0
+    world_size = 1
 
     def run_on_main_process[T](self, function: Callable[[], T]) -> T:
         return function()
@@ -52,10 +53,14 @@ class SingleProcess:
 
 class CorpusBuilder:
     def __init__(self, directory: Path, settings: Settings, target_tokens: int | None, group: ProcessGroup) -> None:
-        self.directory, self.settings, self.target_tokens, self.group = directory, settings, target_tokens, group
+        self.directory = directory
+        self.settings = settings
+        self.target_tokens = target_tokens
+        self.group = group
         # Set on rank 0 only.
         self._writers: list[ShardWriter] = []
-        self._initial_tokens, self._start_time = 0, 0.0
+        self._initial_tokens = 0
+        self._start_time = 0.0
 
     def build_corpus(self, key: str, before_tokenizing: Callable[[], object]) -> None:
         """Create the corpus, or resume it from its last shard. Every rank must call it."""
@@ -66,7 +71,7 @@ class CorpusBuilder:
             missing_tokens = self.group.run_on_main_process(lambda: self._check_disk_space(key))
             report_progress = stack.enter_context(show_progress("prepare"))
             for index, job in jobs.items():
-                local_job = job._replace(lanes=job.lanes[self.group.rank :: self.group.world_size])
+                local_job = job._replace(partitions=job.partitions[self.group.rank :: self.group.world_size])
                 with closing(tokenize_rounds(local_job, missing_tokens / self.group.world_size)) as rounds:
                     is_complete = False
                     while not is_complete:
@@ -80,8 +85,9 @@ class CorpusBuilder:
     def _plan_jobs(self, key: str) -> dict[int, TokenizationJob]:
         """Return a job for each source that needs more shards."""
         data = self.settings.data
-        if (self.directory / MANIFEST_FILE).exists():
-            manifest = CORPUS_MANIFEST.read(self.directory / MANIFEST_FILE)
+        path = self.directory / MANIFEST_FILE
+        # Without a shard nothing depends on the stored vocabulary, which may be why an earlier attempt failed.
+        if path.exists() and (manifest := CORPUS_MANIFEST.read(path))["shards"]:
             listings = self._restore_listings(manifest)
         else:
             listings = list_source_files(data, log_skipped=True)
@@ -92,13 +98,14 @@ class CorpusBuilder:
             writer = ShardWriter(self.directory, manifest, index, divide_target(self.target_tokens, source.weight))
             self._writers.append(writer)
             if not writer.is_complete:
-                segments = assign_segments(source.files, writer.source["interleaved"])
-                lanes = list(map(Lane, itertools.count(), segments, writer.cursors))
+                segments = assign_segments(source.files, data, writer.source["interleaved"])
+                partitions = list(map(Partition, itertools.count(), segments, writer.cursors))
                 held_out = frozenset(manifest["held_out"])
                 jobs[index] = TokenizationJob(
-                    lanes, writer.round_index, data, tokenizer_json, manifest["special_ids"], held_out
+                    partitions, writer.round_index, data, tokenizer_json, manifest["special_ids"], held_out
                 )
-        self._initial_tokens, self._start_time = self._count_tokens(), time.monotonic()
+        self._initial_tokens = self._count_tokens()
+        self._start_time = time.monotonic()
         if jobs and self._initial_tokens:
             logger.info(
                 "Resuming after %s tokens. Compressed files are first read up to that position.",
@@ -108,7 +115,8 @@ class CorpusBuilder:
 
     def _restore_listings(self, manifest: CorpusManifest) -> list[list[SourceFile]]:
         """Hub URLs in the manifest are pinned to a commit. Local files have the same contents, but may have moved."""
-        data, files = self.settings.data, itertools.starmap(SourceFile, manifest["files"])
+        data = self.settings.data
+        files = itertools.starmap(SourceFile, manifest["files"])
         stored = [list(itertools.islice(files, count)) for count in manifest["file_counts"]]
         names = get_source_names(data)
         return [s if is_hub_name(n) else find_source_files(n, data) for n, s in zip(names, stored, strict=True)]
@@ -140,7 +148,7 @@ class CorpusBuilder:
             if isinstance(result, UserError):
                 raise result
             chunks += result
-        self._writers[index].add_round(sorted(chunks, key=lambda chunk: chunk.lane_number))
+        self._writers[index].add_round(sorted(chunks, key=lambda chunk: chunk.partition_index))
         fraction = min(max(self._count_tokens() - self._initial_tokens, 1) / max(missing_tokens, 1), 1)
         remaining = (time.monotonic() - self._start_time) * (1 / fraction - 1)
         report(fraction, f"{format_count(self._count_tokens())} tokens, {format_duration(remaining)} left")

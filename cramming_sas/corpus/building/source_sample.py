@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from ..config.data_schema import DataSettings
-from ..errors import UserError
-from .formats import parse_file_name
-from .readers import FileReader
-from .records import Document
-from .sources import WeightedSource
+from ...config.data_schema import DataSettings
+from ...errors import UserError
+from ...formats.options import parse_file_name
+from ..documents import Document, DocumentReader
+from ..sources import WeightedSource
 
 # The number of positions at which the sample reads. Each costs a request on the Hub, and a short read of a compressed
 # file measures its compression ratio poorly.
-MIN_PROBES, MAX_LOCAL_PROBES, MAX_COMPRESSED_PROBES, MAX_REMOTE_PROBES = 16, 1024, 128, 64
+MIN_PROBES = 16
+MAX_LOCAL_PROBES = 1024
+MAX_COMPRESSED_PROBES = 128
+MAX_REMOTE_PROBES = 64
 MIN_PROBE_BYTES = 2**16
 # Where an uncompressed local file cannot be entered at any position, up to this multiple of its quota is scanned.
 MAX_SCAN_FACTOR = 64
@@ -36,7 +38,8 @@ def sample_source(source: WeightedSource, data: DataSettings) -> SourceSample:
 
     The result is independent of `data.tokens`.
     """
-    files, sample = source.files, SourceSample()
+    files = source.files
+    sample = SourceSample()
     remaining_bytes = max(round(data.sample_bytes * source.weight), 1)
     max_probes = MAX_COMPRESSED_PROBES if parse_file_name(files[0].url).codec else MAX_LOCAL_PROBES
     max_probes = MAX_REMOTE_PROBES if any(file.is_remote for file in files) else max_probes
@@ -44,22 +47,26 @@ def sample_source(source: WeightedSource, data: DataSettings) -> SourceSample:
     # Smallest first, so that the quota that a small file cannot fill passes to the others.
     probed_files = sorted(files[:probe_count], key=lambda file: file.size)
     documents: list[Document] = []
-    text_bytes, stored_bytes = 0, 0.0
+    text_bytes = 0
+    stored_bytes = 0.0
     for index, file in enumerate([*probed_files, *files[probe_count:]]):
         if remaining_bytes <= 0:
             sample.is_whole_source = False
             break
-        reader, quota = FileReader(file, data), remaining_bytes // max(len(probed_files) - index, 1)
-        max_parts = reader.count_parts() if file.size > quota or reader.name.family == "parquet" else 1
+        reader = DocumentReader(file, data)
+        quota = remaining_bytes // max(len(probed_files) - index, 1)
+        max_parts = reader.count_parts() if file.size > quota or reader.format == "parquet" else 1
         part_count = min(max_parts, target_parts := max(probe_count // len(probed_files), 1))
-        can_scan = not (file.is_remote or reader.name.codec) and (max_parts < target_parts or max_parts == 1)
+        can_scan = not (file.is_remote or reader.codec) and (max_parts < target_parts or max_parts == 1)
         for part in range(part_count):
             with closing(reader.read_documents(part, part_count)) as stream:
                 kept, scanned_bytes, is_whole = _sample_part(stream, quota // (part_count - part), can_scan)
             documents += kept
             kept_bytes = sum(map(len, kept))
-            quota, remaining_bytes = quota - kept_bytes, remaining_bytes - kept_bytes
-            text_bytes, stored_bytes = text_bytes + scanned_bytes, stored_bytes + reader.get_bytes_read()
+            quota = quota - kept_bytes
+            remaining_bytes = remaining_bytes - kept_bytes
+            text_bytes = text_bytes + scanned_bytes
+            stored_bytes = stored_bytes + reader.get_bytes_read()
             sample.is_whole_source &= is_whole
     sample.source_bytes = text_bytes * sum(file.size for file in files) / max(stored_bytes, 1)
     hashes = list(map(hash_document, documents))
@@ -82,7 +89,9 @@ def hash_document(document: Document) -> str:
 def _sample_part(stream: Iterator[Document], quota: int, can_scan: bool) -> tuple[list[Document], int, bool]:
     """Return about `quota` bytes of documents, the bytes that were read, and whether those documents are all."""
     kept: list[Document] = []
-    kept_bytes, scanned_bytes, stride = 0, 0, 1
+    kept_bytes = 0
+    scanned_bytes = 0
+    stride = 1
     for index, document in enumerate(filter(None, stream)):
         scanned_bytes += len(document)
         if index % stride == 0:
@@ -91,7 +100,8 @@ def _sample_part(stream: Iterator[Document], quota: int, can_scan: bool) -> tupl
         if kept_bytes >= quota:
             if not can_scan or stride == MAX_SCAN_FACTOR or len(kept) < 4:
                 return kept, scanned_bytes, False
-            kept, stride = kept[::2], 2 * stride
+            kept = kept[::2]
+            stride = 2 * stride
             kept_bytes = sum(map(len, kept))
     return kept, scanned_bytes, stride == 1
 
@@ -100,7 +110,8 @@ def _select_validation_documents(documents: list[Document], hashes: list[str], t
     """Select by content hash, so that duplicates of a document are in the same split."""
     max_bytes = MAX_VALIDATION_FRACTION * sum(map(len, documents))
     remaining_bytes = min(max_bytes, tokens * VALIDATION_BYTES_PER_TOKEN)
-    distinct, selected = dict(zip(hashes, documents, strict=True)), {}
+    distinct = dict(zip(hashes, documents, strict=True))
+    selected = {}
     for key in sorted(distinct, key=lambda key: (len(distinct[key]) > max_bytes, key)):
         if remaining_bytes <= 0:
             break

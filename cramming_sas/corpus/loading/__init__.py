@@ -1,0 +1,1 @@
+"""Reading token shards during training."""
