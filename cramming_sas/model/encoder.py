@@ -34,6 +34,11 @@ class SasPreTrainedModel(PreTrainedModel):
         # save_pretrained copies the instance's module and what it imports. This one imports all the others.
         self.__module__ = f"{__package__}.{ENTRY_MODULE}"
 
+    def initialize_weights(self) -> None:
+        """from_pretrained calls this for the weights that the file lacks."""
+        super().initialize_weights()
+        self.base_model.restore_plain_tensors()
+
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, Gain):
@@ -53,6 +58,7 @@ class SasModel(SasPreTrainedModel):
         self.position_scale = Gain(config.hidden_size**-0.5) if config.positions == "sinusoidal" else None
         self.embedding_norm = make_norm(config) if config.embedding_norm else nn.Identity()
         self.drop = nn.Dropout(config.dropout)
+        self._unloaded_tensor_names: list[str] = []
         self.blocks = self._build_blocks(get_block_class(config))
         self.neighbours = nn.ModuleList(ShortConvolution(config) for _ in self.blocks if config.neighbours)
         self.final_norm = make_norm(config)
@@ -128,21 +134,48 @@ class SasModel(SasPreTrainedModel):
         """Return the units of compilation. Layers of one class share their compiled code."""
         return [*self.blocks, *self.neighbours]
 
+    def restore_plain_tensors(self) -> None:
+        """Up to 0.3.0, a block's plain tensors were not saved. Build any that are missing, if they are constant."""
+        buffers = {name: self.blocks.get_buffer(name) for name in self._unloaded_tensor_names}
+        self._unloaded_tensor_names = []
+        if missing := {name: each for name, each in buffers.items() if not getattr(each, "_is_hf_initialized", False)}:
+            with torch.random.fork_rng(devices=[]):
+                first, second = (self._build_custom_blocks()[0] for _ in range(2))
+            for name, buffer in missing.items():
+                if not torch.equal(first.get_buffer(name), second.get_buffer(name)):
+                    raise ValueError(f"The weights lack blocks.{name}, which is random and so cannot be built again.")
+                buffer.copy_(first.get_buffer(name))
+
     def _build_blocks(self, block_class: type[Block]) -> nn.ModuleList:
-        layers = range(self.config.num_hidden_layers)
         if block_class.is_built_in():
-            return nn.ModuleList(block_class(self.config, layer) for layer in layers)
+            return nn.ModuleList(block_class(self.config, layer) for layer in range(self.config.num_hidden_layers))
         # A custom block keeps the weights that its `__init__` leaves. The embeddings are initialized first, as in
         # `post_init`, so that a subclass that changes nothing draws its parent's weights.
         self._init_weights(self.embed_tokens)
-        with initialize_on_construction(self._init_weights):
-            blocks = nn.ModuleList(block_class(self.config, layer) for layer in layers)
-        for module in self.embed_tokens, *blocks.modules():
-            _make_tensors_persistent(module)
-            if not self.embed_tokens.weight.is_meta:
-                module._is_hf_initialized = True  # type: ignore[assignment]
+        blocks, plain_tensor_names = self._build_custom_blocks()
         self._tied_weights_keys = _find_tied_tensors(blocks, "blocks")
+        if self.embed_tokens.weight.is_meta:  # from_pretrained is about to load the weights
+            self._unloaded_tensor_names = plain_tensor_names
+            self._keys_to_ignore_on_load_missing = [rf"blocks\.{re.escape(name)}$" for name in plain_tensor_names]
+        else:
+            for module in self.embed_tokens, *blocks.modules():
+                module._is_hf_initialized = True  # type: ignore[assignment]
         return blocks
+
+    def _build_custom_blocks(self) -> tuple[nn.ModuleList, list[str]]:
+        """Every tensor becomes a persistent buffer, so that it is saved and moved. Also name those that were plain."""
+        block_class = get_block_class(self.config)
+        with initialize_on_construction(self._init_weights):
+            blocks = nn.ModuleList(block_class(self.config, layer) for layer in range(self.config.num_hidden_layers))
+        plain_tensor_names = []
+        for prefix, module in blocks.named_modules():
+            module._non_persistent_buffers_set.clear()
+            for name, value in list(vars(module).items()):
+                if isinstance(value, Tensor) and not value.requires_grad:
+                    delattr(module, name)
+                    module.register_buffer(name, value.clone(memory_format=torch.contiguous_format))
+                    plain_tensor_names.append(f"{prefix}.{name}")
+        return blocks, plain_tensor_names
 
     def _apply_position_embeddings(
         self, x: Tensor, positions: Tensor | None, context: AttentionContext
@@ -160,15 +193,6 @@ class SasModel(SasPreTrainedModel):
         head_width = config.hidden_size // config.num_attention_heads
         embedding = compute_rotary_embedding(positions, head_width, config.rotary_base, x.dtype)
         return x, context._replace(rotary_embedding=embedding)
-
-
-def _make_tensors_persistent(module: nn.Module) -> None:
-    """from_pretrained leaves non-persistent buffers and plain tensors uninitialized, and `to` skips the latter."""
-    module._non_persistent_buffers_set.clear()
-    for name, value in list(vars(module).items()):
-        if isinstance(value, Tensor) and not value.requires_grad:
-            delattr(module, name)
-            module.register_buffer(name, value.clone(memory_format=torch.contiguous_format))
 
 
 def _find_tied_tensors(module: nn.Module, prefix: str) -> dict[str, str]:

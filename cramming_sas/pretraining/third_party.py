@@ -91,3 +91,6 @@ def validate_model(settings: Settings, model: PreTrainedModel) -> None:
             f"init={settings.init} has {token_count} tokens in its tokenizer, but embeddings for "
             f"{model.config.vocab_size}. Call resize_token_embeddings, and save it again."
         )
+    # Weights are otherwise downloaded after the corpus is prepared. Those saved from another class may lack the head.
+    if not any(name.endswith(("MaskedLM", "PreTraining")) for name in model.config.architectures or ["MaskedLM"]):
+        load_model(resolve_init(str(settings.init)).location, "init", settings.trust_remote_code)

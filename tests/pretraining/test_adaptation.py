@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, PreTra
 from cramming_sas import Interrupted, UserError, export, finetune, load_settings, pretrain, table
 from cramming_sas.pretraining import third_party
 from cramming_sas.pretraining.masking import mask_tokens
+from cramming_sas.pretraining.models import validate_model
 from cramming_sas.pretraining.train_module import TrainModule
 from cramming_sas.pretraining.trainer import Trainer
 from cramming_sas.runtime.setup import build_runtime
@@ -118,4 +119,4 @@ def test_default_rate_suits_a_trained_model_in_every_recipe(save_model):
 def test_invalid_adaptation_names_its_cause(save_model, arguments, model_type, changes, argument, message):
     save_model(model_type, transformers.AutoModel, **changes)
     with pytest.raises(UserError, match=message):
-        pretrain(load_settings(*arguments, argument, "budget=0tok"))
+        validate_model(load_settings(*arguments, argument), is_new_run=True)

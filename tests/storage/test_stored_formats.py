@@ -11,6 +11,7 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer
 from cramming_sas import UserError, finetune, load_settings, prepare, pretrain, table
 from cramming_sas.corpus.cache import compute_cache_key
 from cramming_sas.pretraining.checkpoints import CheckpointManager
+from cramming_sas.pretraining.models import load_model
 from cramming_sas.pretraining.corpus_sizing import size_corpus_for_runs
 from cramming_sas.storage.documents import CORPUS_SIZE
 from cramming_sas.storage.run_directory import RunDirectory
@@ -145,3 +146,17 @@ def test_custom_block_snapshot_users_task_and_tuned_scores_open(stored):
         load_settings("config=custom.yaml", "checkpoint=custom", "trust_remote_code=true", "glue.seeds=[1]")
     )
     assert len(list(stored.glob("custom/finetuning/*/glue/topics/*.json"))) == 2
+
+
+@pytest.mark.parametrize("stored", ["v3-plain-tensor"], indirect=True)
+def test_custom_block_with_an_unsaved_tensor_resumes_and_loads(stored):
+    Path("scaled.py").write_text(f"# A comment that the stored text hash lacks.\n{Path('scaled.py').read_text()}")
+    assert pretrain(load_settings("config=unfinished/config.yaml"))["status"] == "finished"
+    resumed, finished = (load_model(stored / name / "model") for name in ("unfinished", "finished"))
+    torch.testing.assert_close(resumed.state_dict(), finished.state_dict(), atol=2e-3, rtol=0)
+    assert finished.encoder.blocks[0].scale.tolist() == torch.linspace(0.5, 1.5, 8).tolist()
+
+    config = Path("finished/model/config.json")
+    config.write_text(config.read_text().replace("linspace(0.5, 1.5, ", "rand("))
+    with pytest.raises(UserError, match=r"lack blocks.0.scale, which is random"):
+        load_model(config.parent, trust_remote_code=True)
