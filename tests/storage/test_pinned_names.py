@@ -74,8 +74,9 @@ def test_state_dict_keys_of_replaced_token_detection():
 
 def test_fields_of_run_and_corpus_files(finished_run, corpus):
     checkpoint = max(finished_run.glob("checkpoints/step-*"))
-    for path in finished_run / "summary.json", *checkpoint.glob("*.json"):
+    for path in finished_run / "summary.json", checkpoint / "checkpoint.json":
         assert_pinned(path.name, list_fields(read_json(path)))
+    assert_pinned("state.json 2", list_fields(read_json(checkpoint / "state.json")))
     assert_pinned("manifest.json 2, key 3", list_fields(read_json(corpus.directory / "manifest.json")))
     metrics = [json.loads(line) for line in (finished_run / "metrics.jsonl").read_text().splitlines()]
     assert_pinned("metrics.jsonl", list_fields(metrics))

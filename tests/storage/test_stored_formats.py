@@ -11,8 +11,8 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer
 from cramming_sas import UserError, finetune, load_settings, prepare, pretrain, table
 from cramming_sas.corpus.cache import compute_cache_key
 from cramming_sas.pretraining.checkpoints import CheckpointManager
-from cramming_sas.pretraining.models import load_model
 from cramming_sas.pretraining.corpus_sizing import size_corpus_for_runs
+from cramming_sas.pretraining.models import load_model
 from cramming_sas.storage.documents import CORPUS_SIZE
 from cramming_sas.storage.run_directory import RunDirectory
 from tests.helpers import read_json, read_metrics, read_shard, read_weights, write_jsonl
