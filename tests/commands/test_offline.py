@@ -103,6 +103,15 @@ def test_each_remedy_for_a_short_offline_corpus_works(arguments, remedy, set_off
         pretrain(load_settings(*arguments), 5000 if remedy == "give-the-speed" else None)
 
 
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_denied_download_is_not_retried(arguments, hub, monkeypatch, caplog, status):
+    prepare(load_settings(*arguments, "data.tokens=4ktok"))
+    monkeypatch.setattr(hub, "get_error_status", lambda method, url: status if "/resolve/" in url else None)
+    with pytest.raises(UserError, match=rf"(?s)Cannot read .* HTTP {status} .*HF_TOKEN"):
+        prepare(load_settings(*arguments, "data.tokens=50ktok"))
+    assert "Retrying" not in caplog.text
+
+
 def test_uncached_glue_stops_compare_before_pretraining(arguments, set_offline, tmp_path, capsys):
     set_offline()
     assert cli.main(["compare", *arguments]) == cli.EXIT_USER_ERROR

@@ -20,7 +20,7 @@ from cramming_sas.pretraining.estimates import measure_tokens_per_second
 from cramming_sas.pretraining.models import build_model
 from cramming_sas.pretraining.train_module import TrainModule
 from cramming_sas.pretraining.trainer import Trainer
-from tests.helpers import read_json, read_metrics, read_weights, wait_for_step
+from tests.helpers import read_json, read_metrics, read_weights, wait_for_step, write_jsonl
 
 
 def test_run_directory(finished_run, small_run_arguments):
@@ -73,6 +73,22 @@ def test_zero_budget_gives_the_initial_weights_and_a_separate_table_row(finished
     assert (untrained["model"], untrained["tokens"], untrained["trials"]) == ("Pre-LN, not pretrained", 0, 1)
     assert untrained["val_loss"] > trained["val_loss"] and trained["speed"] is None
     assert compare(*arguments) == [run]
+
+
+@pytest.mark.parametrize("source", [".", "**/*"])
+def test_own_files_stay_out_of_a_corpus_in_the_working_directory(
+    small_run_arguments, texts, tmp_path, monkeypatch, source
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("cramming_sas.report.html.draw_figures", lambda *_: [])
+    monkeypatch.setenv("CRAMMING_SAS_CACHE", "cache")
+    write_jsonl(tmp_path / "text.jsonl", texts[:300])
+    arguments = *small_run_arguments, f"data.source={source}", "budget=1ktok", "glue.tasks=[]", "out=runs/study"
+    compare(*arguments, "blocks=[sas]")
+    runs = compare(*arguments, "blocks=[sas,pre_ln]")
+    (manifest_path,) = tmp_path.glob("cache/corpus-*/manifest.json")
+    assert [Path(url).name for url, _ in read_json(manifest_path)["files"]] == ["text.jsonl"]
+    assert len({read_json(run / "summary.json")["data_fingerprint"] for run in runs}) == 1
 
 
 def test_foreign_files_are_not_overwritten(small_run_arguments, tmp_path):
@@ -206,7 +222,7 @@ def test_timed_run_prepares_what_it_reads_and_measures_once(hub_arguments, monke
 
 @pytest.mark.usefixtures("_use_simulated_clock")
 def test_measured_speed_is_a_close_upper_bound_of_a_run(small_run_arguments, tmp_path):
-    settings = load_settings(*small_run_arguments, f"out={tmp_path}", "budget=1h", "data.validation_rows=8")
+    settings = load_settings(*small_run_arguments, f"out={tmp_path}", "budget=20m", "data.validation_rows=2")
     speed = measure_tokens_per_second(settings)
     assert speed == settings.data.row_length
     assert 1 <= speed / pretrain(settings)["tokens_per_second"] < corpus_sizing.SPEED_MARGIN
