@@ -13,7 +13,7 @@ from ..tasks.glue import GLUE_TASKS
 from .flags import ResultFlag, sort_flags
 from .labels import format_settings
 from .metric import GLUE, LOSS
-from .rows import LossCorpus, Row, ScoredTask, list_tasks
+from .rows import LossCorpus, Row, ScoredTask, format_scientific, list_tasks
 
 MAX_LEGEND_DETAILS = 12
 # These are shown only if they are asked for.
@@ -180,7 +180,7 @@ def _format_tokens(row: Row) -> str:
 
 
 def _format_flops(row: Row) -> str:
-    return f"{'~' if row.is_flops_estimated else ''}{row.flops:.2e}".replace("e+", "e") if row.flops else ""
+    return ("~" if row.is_flops_estimated else "") + format_scientific(row.flops, ".2e") if row.flops else ""
 
 
 def _format_seeds(row: Row) -> str:

@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 MAX_POINTS = 2000
 MAX_BAND_POINTS = 150
+MIN_BAND_POINTS = 30  # for a log that has as many steps
+STEPS_PER_BAND_POINT = 10
 MAX_LINE_BYTES = 2**22
 SERIES_KEYS = "tokens", "seconds", "progress", "loss", "lr", "batch_size"
 
@@ -45,7 +47,8 @@ def summarize_seeds(logs: list[Curves], x_key: str) -> LossBand:
     smoothed_logs = []
     for log in logs:
         points = np.array([[point[key] for key in ("progress", x_key, "loss")] for point in log.means])
-        parts = np.array_split(points, min(MAX_BAND_POINTS, len(points)))
+        point_count = np.clip(len(points) // STEPS_PER_BAND_POINT, MIN_BAND_POINTS, MAX_BAND_POINTS)
+        parts = np.array_split(points, min(point_count, len(points)))
         smoothed_logs.append(np.array([part.mean(0) for part in parts]).T)
     grid = max((progress for progress, _, _ in smoothed_logs), key=lambda progress: progress[-1])
     # A log is extended by up to one interval, since the last points of equal budgets differ slightly.

@@ -10,12 +10,14 @@ from ..config.units import format_count
 from .analysis import Analysis
 from .curve_figures import draw_gains, draw_loss, draw_schedule, read_row_logs
 from .metric import GLUE
-from .plotting import FigureInfo, create_figure, get_color
+from .plotting import FigureInfo, create_figure, get_color, shorten_label
 from .rows import Row, list_tasks
 from .scaling_figure import draw_scaling
 from .sweep_figures import draw_sweeps
 
 FIGURE_NAME_PATTERN = r"scaling|loss|schedule|cost|scores|gains-\d+|sweep-.+"
+LABEL_WIDTH = 32
+INCHES_PER_LINE = 0.17
 
 
 def draw_figures(analysis: Analysis, directory: Path) -> Iterator[FigureInfo]:
@@ -40,12 +42,14 @@ def _draw_cost(rows: list[Row], directory: Path) -> FigureInfo:
         "speed relative to Pre-LN" if is_relative else "tokens per second": speeds,
         "parameters": [row.parameter_count for row in rows],
     }
-    with create_figure(directory / "cost", 2, min_height=0.45 * len(rows)) as all_axes:
+    names = [fill(shorten_label(row.label), LABEL_WIDTH, break_long_words=False) for row in rows]
+    line_count = max(name.count("\n") + 1 for name in names)
+    with create_figure(directory / "cost", 2, min_height=INCHES_PER_LINE * (line_count + 1) * len(rows)) as all_axes:
         for axes, (title, values) in zip(all_axes, panels.items(), strict=True):
             bars = axes.barh(range(len(rows)), [v or 0 for v in values], 0.6, color=[*map(get_color, range(len(rows)))])
             labels = ["" if not v else f"{v:.2f}" if v < 100 else format_count(v) for v in values]
             axes.bar_label(bars, labels, padding=3)
-            axes.set_yticks(range(len(rows)), [fill(row.label, 28) if axes is all_axes[0] else "" for row in rows])
+            axes.set_yticks(range(len(rows)), names if axes is all_axes[0] else [""] * len(rows))
             axes.set(title=title, xticks=[], xmargin=0.15)
             axes.invert_yaxis()
             axes.grid(False)

@@ -9,6 +9,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..config.schema import BLOCK_OPTION_PREFIX
 from ..storage.files import write_atomically
 
 # The Okabe-Ito palette, which is colorblind-safe.
@@ -43,6 +44,10 @@ def get_line_style(index: int) -> str:
     return LINE_STYLES[index // len(COLORS) % len(LINE_STYLES)]
 
 
+def shorten_label(label: str) -> str:
+    return label.replace(BLOCK_OPTION_PREFIX, "")
+
+
 def select_time_unit(max_seconds: float) -> tuple[str, int]:
     """Return the unit for an axis of time, and its length in seconds."""
     return ("hours", 3600) if max_seconds > 7200 else ("minutes", 60) if max_seconds > 120 else ("seconds", 1)
@@ -59,6 +64,7 @@ def create_figure(path: Path, panel_count: int, scale: float = 1.0, min_height: 
         axes = [figure.add_subplot(row_count, column_count, index + 1) for index in range(panel_count)]
         yield axes
         handles, labels = axes[0].get_legend_handles_labels()
+        labels = list(map(shorten_label, labels))
         if labels:
             legend_columns = max(min(len(labels), round(11 * size[0]) // (max(map(len, labels)) + 8)), 1)
             figure.set_figheight(size[1] + 0.25 * -(-len(labels) // legend_columns))

@@ -1,5 +1,6 @@
 """A row of the comparison table, and its scores on each task."""
 
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -29,6 +30,11 @@ def format_setting_value(value: Any) -> str:
     if text.endswith("tok") and text[:-3].isdecimal() and float(f"{int(text[:-3]):.3g}") == int(text[:-3]):
         return f"{format_count(int(text[:-3]))}tok"
     return text
+
+
+def format_scientific(value: float, format_spec: str) -> str:
+    """Write an exponent as in `2e9`, and not `2e+09`."""
+    return re.sub(r"e\+0?", "e", format(value, format_spec))
 
 
 def compute_mean(values: Sequence[float | None]) -> float | None:

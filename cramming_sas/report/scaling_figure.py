@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from .plotting import FigureInfo, create_figure, get_color, get_line_style, select_time_unit
+from .rows import format_scientific
 from .scaling import FLOPS, TIME, Resource, ScalingCurve
 
 # An axis that spans more than this ratio is labelled only at powers of ten.
@@ -15,6 +16,7 @@ MAX_SUBDIVIDED_RATIO = 100
 def draw_scaling(curves: list[ScalingCurve], directory: Path) -> FigureInfo:
     unit, seconds_per_unit = select_time_unit(max(row.seconds or 0 for curve in curves for row in curve.rows))
     with create_figure(directory / "scaling", 2, scale=1.2) as (flops_axes, time_axes):
+        time_axes.sharey(flops_axes)
         _draw_panel(flops_axes, curves, FLOPS, 1)
         _draw_panel(time_axes, curves, TIME, seconds_per_unit)
         flops_axes.set_xlabel("training FLOPs")
@@ -38,16 +40,19 @@ def _draw_panel(axes: Axes, curves: list[ScalingCurve], resource: Resource, divi
             y = [run["val_loss"] or 0 for run in row.runs.values()]
             axes.plot(x, y, "o", color=color, markerfacecolor=color if is_efficient else "none", markersize=4)
         x = y = []
-        label = curve.label
         if law := curve.fit_power_law(resource):
             x = [amount / divisor for amount in law.compute_range]
             y = list(map(law.predict_loss, law.compute_range))
-            label += f": loss ∝ {resource.name}^{law.slope:.3f}"
-        axes.plot(x, y, color=color, linestyle=get_line_style(index), label=label)
+        axes.plot(x, y, color=color, linestyle=get_line_style(index), label=_format_label(curve))
     axes.set(xscale="log", yscale="log", ylabel="validation loss")
     low, high = axes.get_xlim()
     axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > MAX_SUBDIVIDED_RATIO * low else (1, 2, 5)))
     axes.yaxis.set_major_locator(MaxNLocator(6))
     for axis in axes.xaxis, axes.yaxis:
-        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}".replace("e+", "e")))
-        axis.set_minor_formatter(NullFormatter())
+        axis.set_major_formatter(lambda value, _: format_scientific(value, ".4g"))
+    axes.minorticks_off()
+
+
+def _format_label(curve: ScalingCurve) -> str:
+    exponents = [f"{law.slope:.3f} in {each.name}" for each in (FLOPS, TIME) if (law := curve.fit_power_law(each))]
+    return curve.label + (f": exponent {', '.join(exponents)}" if exponents else "")
