@@ -10,9 +10,10 @@ from ..config.units import format_count
 from .analysis import Analysis
 from .curve_figures import draw_gains, draw_loss, draw_schedule, read_row_logs
 from .metric import GLUE
-from .plotting import FigureInfo, create_figure, get_color, shorten_label
+from .plotting import MAX_SERIES, FigureInfo, create_figure, get_color, shorten_label
 from .rows import Row, list_tasks
 from .scaling_figure import draw_scaling
+from .selection import rank_row
 from .sweep_figures import draw_sweeps
 
 FIGURE_NAME_PATTERN = r"scaling|loss|schedule|cost|scores|gains-\d+|sweep-.+"
@@ -22,10 +23,17 @@ INCHES_PER_LINE = 0.17
 
 def draw_figures(analysis: Analysis, directory: Path) -> Iterator[FigureInfo]:
     """Write each figure for which there is data."""
-    rows = analysis.rows
     if analysis.scaling_curves:
         yield draw_scaling(analysis.scaling_curves, directory)
     yield from draw_sweeps(analysis.all_rows, analysis.metric, directory)
+    ranked_rows = sorted(analysis.rows, key=lambda row: rank_row(row, analysis.metric), reverse=True)
+    plotted_rows = set(ranked_rows[:MAX_SERIES])
+    note = f" Only the best {MAX_SERIES} of the {len(ranked_rows)} rows are drawn." * (len(ranked_rows) > MAX_SERIES)
+    for figure in _draw_row_figures([row for row in analysis.rows if row in plotted_rows], directory):
+        yield figure._replace(caption=figure.caption + note)
+
+
+def _draw_row_figures(rows: list[Row], directory: Path) -> Iterator[FigureInfo]:
     if logs := read_row_logs(rows):
         yield draw_loss(logs, directory)
         yield draw_schedule(logs, directory)

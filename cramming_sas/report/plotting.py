@@ -15,6 +15,7 @@ from ..storage.files import write_atomically
 # The Okabe-Ito palette, which is colorblind-safe.
 COLORS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 LINE_STYLES = ["-", "--", ":", "-."]
+MAX_SERIES = len(COLORS) * len(LINE_STYLES)  # more could not be told apart
 PANEL_INCHES = 4.6, 3.3
 STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
@@ -65,7 +66,7 @@ def create_figure(path: Path, panel_count: int, scale: float = 1.0, min_height: 
         yield axes
         handles, labels = axes[0].get_legend_handles_labels()
         labels = list(map(shorten_label, labels))
-        if labels:
+        if 0 < len(labels) <= MAX_SERIES:
             legend_columns = max(min(len(labels), round(11 * size[0]) // (max(map(len, labels)) + 8)), 1)
             figure.set_figheight(size[1] + 0.25 * -(-len(labels) // legend_columns))
             figure.legend(handles, labels, loc="outside lower center", ncols=legend_columns)

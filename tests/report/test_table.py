@@ -1,6 +1,9 @@
+import copy
+import cProfile
 import csv
 import io
 import json
+import pstats
 import shutil
 import statistics
 import subprocess
@@ -11,6 +14,7 @@ from hypothesis import strategies as st
 
 from cramming_sas import UserError, table
 from cramming_sas.report.published import build_published_rows
+from cramming_sas.report.results import read_results
 from cramming_sas.tasks.glue import GLUE_TASKS
 from tests.helpers import read_json, write_score
 from tests.report.conftest import write_task_score
@@ -287,3 +291,20 @@ def test_tuned_legend_mentions_transfer_only_for_tasks_that_use_it(write_run):
     legend = table(run).splitlines()[-1]
     assert legend.startswith("(t) tuned") and "MNLI" not in legend
     assert "STS-B starts from MNLI and is scored by spearmanr; RTE starts from MNLI;" in table([], published=True)
+
+
+@pytest.mark.parametrize("swept_key", ["seed", "budget"])
+def test_function_calls_grow_linearly_with_the_run_count(write_run, monkeypatch, swept_key):
+    (original,) = read_results(write_run("a", [0.5], "pre_ln"))
+
+    def count_calls(run_count):
+        results = [copy.deepcopy(original) for _ in range(run_count)]
+        for index, result in enumerate(results):
+            result.summary["settings"][swept_key] = index
+        monkeypatch.setattr("cramming_sas.report.aggregation.read_results", lambda _: results)
+        with cProfile.Profile() as profile:
+            for table_format in "latex", "json":
+                table("unused", table_format, best=True)
+        return pstats.Stats(profile).total_calls
+
+    assert count_calls(80) < 4.1 * count_calls(20)
