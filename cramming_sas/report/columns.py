@@ -100,7 +100,7 @@ def format_legend(rows: list[Row], columns: list[Column]) -> list[tuple[str, str
             details[flag][text] = None
         for cell in row.tasks.values():
             for flag, text in cell.details.items():
-                details[flag][f"{cell.task.title} {text}"] = None
+                details[flag][text if flag is ResultFlag.FALLBACK else f"{cell.task.title} {text}"] = None
     legend = [(flag.letter, flag.description + _format_details(list(details[flag]))) for flag in ResultFlag]
     for corpus, mark in _assign_corpus_marks(rows).items():
         objective = "next-token" if corpus.is_causal else "masked-LM"

@@ -17,7 +17,7 @@ class ResultFlag(Enum):
     UNFINISHED = "n", "not finished: pretraining is short of its budget, and the loss is that of its latest validation"
     REPEATED = "e", "repeated data: pretraining made more than one pass over its corpus"
     ROLLED_BACK = "r", "rolled back: pretraining diverged once, and lost the steps since a healthy checkpoint"
-    FALLBACK = "o", "fallback: a faster backend or execution mode failed, so pretraining ran in a slower one"
+    FALLBACK = "o", "fallback: a faster backend or execution mode failed, so training ran in a slower one"
     CONTINUED = "i", "continued from another model, whose tokens are included"
     UNCOUNTED = "k", "continued from another model, whose token count is unknown and not included"
     SINGLE_SEED = "s", "single seed: pretrained once, so the difference from another row may be chance"

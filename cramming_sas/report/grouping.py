@@ -125,7 +125,9 @@ def _get_identities(result: RunResults) -> dict[object, object]:
     if result.summary:
         identities["execution", result.summary["settings"]["seed"]] = _get_execution(result)
     for each in result.task_results:
-        identities["data", each["task"]] = each["data"]["fingerprint"], each.get("definition", {}).get("metrics")
+        definition = each.get("definition", {})
+        max_length = definition.get("max_length") if "truncated_rows" in each else None  # otherwise it has no effect
+        identities["data", each["task"]] = each["data"]["fingerprint"], definition.get("metrics"), max_length
         identities["scores", model_id, each["task"], each["seed"]] = each["metrics"]
     return identities
 

@@ -1,11 +1,11 @@
 """A t-test of each row against its baseline row."""
 
-import itertools
 import statistics
 import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from scipy import stats
 
 from ..config.reference import format_value
@@ -83,21 +83,14 @@ def _run_test(difference: Difference, row: Row, baseline: Row, metric: Metric) -
     samples = [_draw_sample(each, metric, is_fixed=has_same_models and len(each.runs) == 1) for each in (row, baseline)]
     first, second = samples
     difference.over = _describe_samples(first, second)
-    if remedies := dict.fromkeys(sample.remedy for sample in samples if sample.remedy):
+    if remedies := {sample.unit: sample.remedy for sample in samples if sample.remedy}:
         difference.verdict = "too few seeds to tell"
-        difference.remedy = " ".join({remedy.partition("=")[0]: remedy for remedy in remedies}.values())
+        difference.remedy = " ".join(remedies.values())
         return
-    # Pair the rows' values if they come from the same models, and subtract a value that has no variance.
-    is_paired = has_same_models and first.unit == PRETRAINING_SEEDS
-    if is_paired or not (first.unit and second.unit):
-        pairs = (
-            zip(first.values, second.values, strict=True)
-            if is_paired
-            else itertools.product(first.values, second.values)
-        )
-        tested = [[value - baseline_value for value, baseline_value in pairs]]
-    else:
-        tested = [first.values, second.values]
+    tested = [first.values, second.values]
+    # Values from the same models are paired, and a fixed score is subtracted from each of the other row's values.
+    if (has_same_models and first.unit == PRETRAINING_SEEDS) or not (first.unit and second.unit):
+        tested = [np.subtract(first.values, second.values).tolist()]
     if all(len(set(values)) == 1 for values in tested):
         difference.verdict = "the seeds do not vary, so there is nothing to test"
         return
@@ -131,16 +124,19 @@ def _draw_sample(row: Row, metric: Metric, is_fixed: bool) -> _Sample:
     by_model = metric.get_samples(row)
     if row.runs and not is_fixed:
         means = [statistics.fmean(by_model[model_id]) for model_id in sorted(by_model, key=str)]
-        return _Sample(means, PRETRAINING_SEEDS, _suggest_seeds("seeds", row.pretraining_seeds))
+        seeds = row.pretraining_seeds
+        return _Sample(means, PRETRAINING_SEEDS, "" if len(seeds) > 1 else _suggest_seeds("seeds", seeds))
     (values,) = by_model.values()
     if not metric.get_protocol_name(row):
         return _Sample(values, None, "")
-    seeds = {min(seed for name in metric.task_names for _, seed in row.tasks[name].scores_by_trial)}
-    return _Sample(values, FINETUNING_SEEDS, _suggest_seeds("glue.seeds", seeds) if len(values) == 1 else "")
+    cells = [row.tasks[name] for name in metric.task_names if row.tasks[name].is_trained]
+    seeds = {seed for cell in cells for _, seed in cell.scores_by_trial}
+    return _Sample(values, FINETUNING_SEEDS, "" if len(values) > 1 else _suggest_seeds("glue.seeds", seeds))
 
 
 def _suggest_seeds(key: str, seeds: set[int]) -> str:
-    return "" if len(seeds) > 1 else f"{key}={format_value([min(seeds), min(seeds) + 1])}"
+    """Keep the seeds that have run, so that their results are reused."""
+    return f"{key}={format_value(sorted(seeds) if len(seeds) > 1 else [*seeds, max(seeds) + 1])}"
 
 
 def _describe_samples(first: _Sample, second: _Sample) -> str:

@@ -15,7 +15,8 @@ TASKS_WITH_NAMED_LABELS = ("mnli", "qnli", "rte")
 
 def format_submission_files(run: RunDirectory, seed: int) -> dict[str, str]:
     """Return the text of each file for which predictions are stored, by file name."""
-    files, missing_names = {}, []
+    files = {}
+    missing_names = []
     for task in GLUE_TASKS.values():
         path = run.get_task_result_path(task.name, seed)
         predictions = TASK_RESULT.read(path)["predictions"] if path.exists() else {}

@@ -40,7 +40,7 @@ def _build_cell(trials: dict[TrialId, TaskResult], protocol: Protocol) -> TaskCe
     results = list(trials.values())
     first = results[0]
     task = _get_task(first, protocol)
-    details = _describe_counts(results)
+    details = _collect_details(results)
     conditions = {
         ResultFlag.DIVERGED: any(result["status"] == "diverged" for result in results),
         ResultFlag.CONSTANT: any(result["status"] == "constant" for result in results),
@@ -87,8 +87,8 @@ def _has_official_data(result: TaskResult) -> bool:
     return data["generated"] or (has_official_sizes and data.get("mnli_train_rows", mnli_size) == mnli_size)
 
 
-def _describe_counts(results: list[TaskResult]) -> FlagDetails:
-    """Every trial of a task has the same data and vocabulary, but one from an earlier release has no counts."""
+def _collect_details(results: list[TaskResult]) -> FlagDetails:
+    """Every trial of a task has the same counts, unless it is from an earlier release and has none."""
     details = {}
     for result in results:
         sizes = result["data"]["rows"]
@@ -97,4 +97,6 @@ def _describe_counts(results: list[TaskResult]) -> FlagDetails:
             details[ResultFlag.TRUNCATED] = ", ".join(parts)
         if leaked_count := result.get("leaked_rows"):
             details[ResultFlag.LEAKED] = f"{leaked_count:,}"
+        if cause := result.get("backend_fallback"):
+            details[ResultFlag.FALLBACK] = cause
     return details

@@ -284,6 +284,14 @@ def test_truncated_and_leaked_examples_are_counted(write_run):
     )
 
 
+def test_seeds_with_different_truncation_do_not_pool(write_run, tmp_path):
+    for seed, length in enumerate([64, 256]):
+        definition = {"metrics": ["accuracy"], "max_length": length}
+        fields = {"definition": definition, "truncated_rows": {"train": 1}, "arguments": {"task.max_length": length}}
+        write_task_score(write_run(f"a{seed}", [], seed=seed), "topics", 0, {"accuracy": 0.9}, **fields)
+    assert [row["task.max_length"] for row in read_table_rows(tmp_path)] == [64, 256]
+
+
 def test_tuned_legend_mentions_transfer_only_for_tasks_that_use_it(write_run):
     run = write_run("a", [0.5])
     tuned = {"protocol": "tuned"}
