@@ -68,3 +68,14 @@ def test_geglu_is_exact_to_float32():
     gate = torch.linspace(-6, 6, 48)[None]
     actual = geglu.compute_geglu(torch.cat([torch.ones_like(gate), gate], 1))
     torch.testing.assert_close(actual, torch.nn.functional.gelu(gate), atol=1e-6, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
+def test_vocabulary_padding_gets_no_gradient_when_all_logits_are_far_below_zero():
+    weight = torch.ones(5, 4, requires_grad=True)
+    weight.grad = torch.zeros_like(weight)
+    head = cross_entropy.FusedCrossEntropy(weight, torch.float32)
+    head.load_weights()
+    hidden = torch.full((1, 4), -50.0, requires_grad=True)
+    head(hidden, torch.tensor([2]))[0].backward()
+    torch.testing.assert_close(hidden.grad, torch.zeros(1, 4), atol=1e-4, rtol=0)
