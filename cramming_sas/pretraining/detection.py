@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..config.flops import GENERATOR_HEAD_SIZE, get_generator_shape
 from ..config.schema import Settings
 from ..model import LanguageModel, SasConfig, SasForMaskedLM
 from ..model.context import AttentionContext
@@ -12,11 +13,7 @@ from .backends import build_backend
 from .masking import TrainingBatch, draw_uniform, mask_tokens
 from .token_prediction import Losses, MicroBatch, TokenPrediction
 
-# The generator has a quarter of the model's width and depth, and at least one head and two layers.
-GENERATOR_DIVISOR = 4
-GENERATOR_HEAD_SIZE = 64
-MIN_GENERATOR_LAYERS = 2
-# It is the same for every block and recipe, so that blocks are compared on the same task.
+# The generator is the same for every block and recipe, so that blocks are compared on the same task.
 GENERATOR_ARCHITECTURE = {"block": "sas_p", "positions": "rotary", "rotary_base": 100_000.0, "neighbours": 2}
 
 
@@ -26,14 +23,14 @@ class DetectionModules(nn.Module):
         super().__init__()
         torch.manual_seed(seed + 1)  # `seed` itself would repeat the model's embeddings
         width = config.hidden_size
-        head_count = max(width // (GENERATOR_DIVISOR * GENERATOR_HEAD_SIZE), 1)
+        layer_count, generator_width = get_generator_shape(config.num_hidden_layers, width)
         generator_config = SasConfig(
             **GENERATOR_ARCHITECTURE,
             vocab_size=config.vocab_size,
-            hidden_size=head_count * GENERATOR_HEAD_SIZE,
-            intermediate_size=2 * head_count * GENERATOR_HEAD_SIZE,
-            num_attention_heads=head_count,
-            num_hidden_layers=max(config.num_hidden_layers // GENERATOR_DIVISOR, MIN_GENERATOR_LAYERS),
+            hidden_size=generator_width,
+            intermediate_size=2 * generator_width,
+            num_attention_heads=generator_width // GENERATOR_HEAD_SIZE,
+            num_hidden_layers=layer_count,
         )
         self.generator = SasForMaskedLM(generator_config)
         self.head = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, 1))
