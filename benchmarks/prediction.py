@@ -19,10 +19,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import transformers
+from cramming_sas.finetuning.user_task import load_user_task
 
 import cramming_sas as cs
 from cramming_sas.config.finetuning_schema import TaskSettings
-from cramming_sas.finetuning.user_task import load_user_task
 from cramming_sas.runtime.device import DTYPES, select_precision
 from cramming_sas.tasks.glue import GLUE_TASKS
 from cramming_sas.tasks.readers import read_split

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .commands.compare import compare as compare
     from .commands.demo import run_demo as run_demo
     from .commands.diagnose import diagnose as diagnose
+    from .commands.evaluate import evaluate as evaluate
     from .commands.export import export as export
     from .commands.finetune import finetune as finetune
     from .commands.plan import plan as plan
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from .config.schema import Settings as Settings
 
 # Imported on first use, because importing torch takes seconds and `--help` and `table` do not need it.
-_COMMANDS = "bench compare diagnose export finetune plan predict prepare pretrain submission table"
+_COMMANDS = "bench compare diagnose evaluate export finetune plan predict prepare pretrain submission table"
 _LAZY_EXPORTS = {name: f"commands.{name}" for name in _COMMANDS.split()} | {
     "compute_multipliers": "commands.report",
     "differences": "commands.report",

@@ -128,11 +128,19 @@ COMMANDS = {
         _DRY_RUN,
         {"seeds": "Set glue.seeds.", **_REJECT_PUSH},
     ),
+    "evaluate": Command(
+        "score a model on a task, with no training",
+        "checkpoint=runs/sas/glue/topics/seed0 task.validation_file=test.csv out=runs/topics-test",
+        lambda args: api.table(api.evaluate(api.load_settings(*args.arguments))),
+        "checkpoint out precision trust_remote_code glue.source glue.tasks glue.label_order task tasks",
+        rejected_keys=_REJECT_PUSH,
+    ),
     "predict": Command(
         "label a file with a fine-tuned model",
         "checkpoint=runs/sas/glue/topics/seed0 input_file=new.csv out=predicted.csv",
         lambda args: api.predict(api.load_settings(*args.arguments)),
-        "checkpoint input_file out task.text_columns precision trust_remote_code",
+        "checkpoint input_file out precision trust_remote_code "
+        "task.type task.format task.column_names task.text_columns task.max_length",
     ),
     "table": Command(
         "print the comparison table",

@@ -139,7 +139,9 @@ def tokenizer(finished_run):
 @pytest.fixture(scope="session")
 def variable_length_split(tokenizer, texts):
     from cramming_sas.finetuning.batching import TokenizedSplit
+    from cramming_sas.finetuning.tokenization import TaskTokenizer
     from cramming_sas.tasks.task import Examples
 
     examples = Examples([(text[: 20 + 25 * index],) for index, text in enumerate(texts[:24])], [0.0, 2.5, 5.0] * 8)
-    return TokenizedSplit(examples, tokenizer, 128)
+    sequences = TaskTokenizer(tokenizer, 128).tokenize_texts(examples.texts)
+    return TokenizedSplit(examples, sequences, torch.tensor(examples.labels))

@@ -74,15 +74,13 @@ def _validate_experiments(experiments: list[Experiment]) -> set[str]:
     for experiment in experiments:
         validate_run(experiment.pretraining)
         for settings in experiment.finetunings:
-            glue = settings.glue
-            data_settings = settings.task, glue.source, glue.tasks, glue.max_train_rows, glue.test, bool(glue.epochs)
-            groups[repr((data_settings, glue.protocol))].append(settings)
+            groups[repr((settings.task, settings.tasks, settings.glue))].append(settings)
     task_names = set()
     for group in groups.values():
         tasks = load_tasks(group[0])
         task_names |= {data.task.name for data in tasks}
         for settings in group:
-            check_stored_results(_get_run(settings), settings.glue, tasks)
+            check_stored_results(_get_run(settings), tasks)
     return task_names
 
 

@@ -30,7 +30,7 @@ from ..corpus.sources import format_source, has_hub_source
 from ..finetuning.estimates import TaskSize, estimate_finetuning_bytes, estimate_finetuning_seconds, measure_tasks
 from ..finetuning.loading import ModelLoader, translate_load_errors
 from ..finetuning.results import get_results_directory
-from ..finetuning.user_task import is_hub_dataset
+from ..finetuning.sources import is_hub_dataset
 from ..pretraining.corpus_sizing import plan_corpora
 from ..pretraining.estimates import (
     BYTES_PER_WEIGHT,

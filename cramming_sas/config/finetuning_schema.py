@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic.dataclasses import dataclass
 
 from ..errors import UserError
+from ..formats.options import Format, Quoting
 from ..tasks.glue import GLUE_TASKS
 from .fields import (
     DATACLASS_CONFIG,
@@ -22,7 +23,9 @@ from .fields import (
 
 DEFAULT_EPOCHS = 5
 
-MetricName = Literal["accuracy", "macro_f1", "matthews_correlation", "pearson", "spearmanr"]
+TaskTypeName = Literal[
+    "auto", "classification", "regression", "multi_label", "token_classification", "embedding", "minimal_pairs"
+]
 TaskName = Literal[*GLUE_TASKS]  # type: ignore[valid-type]
 
 
@@ -48,7 +51,7 @@ class GlueSettings(Section):
     weight_decay: NonNegative = setting(0.0, "Weight decay, applied to matrices only")
     dropout: FractionBelowOne = setting(0.1, "Dropout probability")
     pooling: Literal["first", "mean"] = setting("first", "Classify from the first token or the mean of all tokens")
-    max_length: int = setting(128, "Maximum tokens per example; follows a longer `data.row_length`", 8, 2**14)
+    max_length: int = setting(128, "Maximum tokens per GLUE example; follows a longer `data.row_length`", 8, 2**14)
     max_train_rows: int | None = setting(None, "Maximum training examples per task", 1, 10**9)
     keep: bool = setting(False, "Save the fine-tuned models")
     test: bool = setting(False, "Also predict the test sets")
@@ -66,17 +69,27 @@ class GlueSettings(Section):
 
 @dataclass(config=DATACLASS_CONFIG)
 class TaskSettings(Section):
-    name: str | None = setting(None, "Name of your task; null: that of `task.train_file`")
-    train_file: str | None = setting(None, "CSV, TSV, JSON Lines or Parquet file, or Hub dataset; replaces GLUE")
+    name: str | None = setting(None, "Name of your task; null: that of its file")
+    type: TaskTypeName = setting("auto", "What the model learns; auto: by the labels")
+    train_file: str | None = setting(None, "CSV, TSV, JSON, Parquet or CoNLL file, or Hub dataset; replaces GLUE")
     validation_file: str | None = setting(None, "File to score on; null: the dataset's own split, or held-out examples")
     subset: str | None = setting(None, "Configuration name of a Hub dataset")
-    text_columns: DistinctList[str] | None = setting(
-        None, "One or two text columns; null: `text`, or all but the label"
+    format: Format = setting("auto", "Format of the files; auto: by their extension")
+    column_names: DistinctList[str] | None = setting(None, "Names of the columns, for a file without a header")
+    header_line: int | None = setting(
+        None, "Line number of the header; null: the line that names the columns", 1, 10**6
     )
-    label_column: str = setting("label", "Column of the class names or the regression target")
-    labels: DistinctList[str] | None = setting(None, "Class names; null: those of the training examples")
-    type: Literal["auto", "classification", "regression"] = setting("auto", "auto regresses on continuous numbers")
-    metric: MetricName | None = setting(None, "The reported score; null: accuracy, or Pearson for regression")
+    delimiter: str | None = setting(None, "One character, or `tab`; null: that of the header")
+    quoting: Quoting = setting("auto", "Whether double quotes enclose cells or are text")
+    text_columns: DistinctList[str] | None = setting(None, "Text columns; null: `text`, or a usual pair")
+    label_column: str = setting("label", "Column of the labels, the regression target, the tags or the spans")
+    label_separator: str | None = setting(None, "What joins several labels in one cell")
+    label_columns: DistinctList[str] | None = setting(None, "One column of 0 and 1 for each label")
+    labels: DistinctList[str] | None = setting(None, "Label names; null: those of the training examples")
+    metric: str | None = setting(None, "The reported score; null: the first metric of `task.type`")
+    max_length: int | None = setting(
+        None, "Maximum tokens per example; null: a `glue.max_length` that you set, or up to 512", 8, 2**14
+    )
     validation_fraction: float = setting(0.1, "Fraction to hold out if there is no validation file", 0.001, 0.9)
     split_seed: Seed = setting(0, "Seed that selects the held-out examples")
 
@@ -85,9 +98,15 @@ class TaskSettings(Section):
             raise UserError(
                 f"task.name={self.name} must have up to 64 letters, digits, _ and -, and not be a GLUE task's."
             )
-        if self.text_columns and len(self.text_columns) > 2:
+        if self.text_columns and len(self.text_columns) > 2 and self.type != "embedding":
             raise UserError(f"task.text_columns=[{','.join(self.text_columns)}] must have one or two columns.")
-        if not self.train_file and (self.name or self.validation_file):
-            raise UserError("task.name and task.validation_file require task.train_file.")
+        if self.name and not (self.train_file or self.validation_file):
+            raise UserError("task.name requires task.train_file or task.validation_file.")
         if self.labels and self.type == "regression":
             raise UserError("task.labels lists classes, so task.type must not be regression.")
+        if (self.label_separator or self.label_columns) and self.type not in ("auto", "multi_label"):
+            raise UserError(f"task.label_separator and task.label_columns do not apply to task.type={self.type}.")
+        if self.label_columns and (self.label_separator or self.labels):
+            raise UserError("task.label_columns names the labels, so remove task.label_separator and task.labels.")
+        if self.delimiter not in (None, "tab", "\\t") and len(self.delimiter or "") != 1:
+            raise UserError(f"task.delimiter={self.delimiter} must be one character, or tab.")

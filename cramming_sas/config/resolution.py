@@ -55,6 +55,8 @@ def collect_explicit_values(overrides: JsonObject, reduce_stored: bool = False) 
 def resolve_values(overrides: JsonObject) -> Settings:
     """Merge the user's values, by dotted key, over the presets that they select, and validate the result."""
     values = collect_explicit_values(overrides)
+    if "glue.max_length" in values:
+        values.setdefault("task.max_length", values["glue.max_length"])
     if "data.source" in values:
         values.setdefault("data.preset", "text")
     init_block = None

@@ -1,112 +1,147 @@
-"""A classifier's inputs, loss and gradient, on each backend."""
+"""A batch's inputs, loss and gradient, on each backend."""
 
-import math
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from transformers import PreTrainedModel
 
 from ..kernels.layout import SequenceLayout
-from ..model import SasForSequenceClassification
+from ..model.encoder import SasPreTrainedModel
 from ..runtime.cpu_tuning import CpuDropoutMode
-from ..runtime.device import DTYPES, DeviceContext
+from ..runtime.device import DTYPES
 from ..runtime.gradients import allocate_gradients
 from ..runtime.setup import Runtime
-from .batching import TokenizedSplit
+from .batching import IGNORED_TARGET, Batch, pad_tokens
+from .inference import ModelInputs, build_model_inputs, round_up
+from .task_types.base import TaskType
 
-# A batch's length and unpadded token count are rounded up to multiples of these, so that shapes recur. On a GPU, each
-# new shape costs a graph capture, and padding is cheap.
-GPU_SHAPE_MULTIPLES, CPU_SHAPE_MULTIPLES = (32, 256), (4, 1)
-# The same for the kernels, which are compiled once for each length.
-FUSED_LENGTH_MULTIPLE, FUSED_TOKEN_MULTIPLE = 64, 128
+if TYPE_CHECKING:
+    from ..kernels.encoder import FusedEncoder
 
-type ModelInputs = dict[str, Any]
+# The kernels are compiled once for each length, so a batch's length and token count are rounded up to these.
+FUSED_LENGTH_MULTIPLE = 64
+FUSED_TOKEN_MULTIPLE = 128
 
 
-def build_model_inputs(
-    model: PreTrainedModel, split: TokenizedSplit, indices: np.ndarray, device: DeviceContext
-) -> ModelInputs:
-    length_multiple, count_multiple = GPU_SHAPE_MULTIPLES if device.is_cuda else CPU_SHAPE_MULTIPLES
-    batch = split.collate_batch(indices, length_multiple)
-    inputs: ModelInputs = {name: device.copy_to_device(values) for name, values in batch.items()}
-    if isinstance(model, SasForSequenceClassification):
-        # Counted on the host, so that the model does not synchronize to sum the mask.
-        inputs["unpadded_token_count"] = math.ceil(split.lengths[indices].sum() / count_multiple) * count_multiple
-    return inputs
+class PaddedInputs(NamedTuple):
+    micro_batches: list[ModelInputs]
+    targets: Tensor
+    output_order: Tensor | None  # restores the batch's order of sequences, if the micro-batches changed it
 
 
 class TorchBackend:
-    """Any transformers classifier. Ours are compiled."""
+    """Any transformers model. Ours are compiled."""
 
-    def __init__(self, model: PreTrainedModel, runtime: Runtime) -> None:
-        self.model, self.device, self.compiler = model, runtime.device, runtime.compiler
-        self.is_sas_model = isinstance(model, SasForSequenceClassification)
+    def __init__(self, model: PreTrainedModel, task_type: TaskType, runtime: Runtime) -> None:
+        self.model = model
+        self.task_type = task_type
+        self.device = runtime.device
+        self.compiler = runtime.compiler
+        self.is_sas_model = isinstance(model, SasPreTrainedModel)
         self.dropout_mode = nullcontext() if self.device.is_cuda else CpuDropoutMode()
 
     def compile_model(self) -> AbstractContextManager[None]:
-        layers = self.model.encoder.get_repeated_layers() if self.is_sas_model else []
+        layers = self.model.base_model.get_repeated_layers() if self.is_sas_model else []
         return self.compiler.compile_layers_temporarily(layers, dynamic=True)
 
-    def build_inputs(self, split: TokenizedSplit, indices: np.ndarray, labels: Tensor) -> list[ModelInputs]:
+    def build_inputs(self, batch: Batch) -> PaddedInputs:
+        sequences, targets = batch
         # Our models skip padding themselves, and on a GPU a second forward pass costs more than the padding.
-        micro_batches = [indices] if self.is_sas_model or self.device.is_cuda else split.split_by_length(indices)
-        return [
-            build_model_inputs(self.model, split, part, self.device)
-            | {"labels": self.device.copy_to_device(labels[part])}
-            for part in micro_batches
-        ]
+        is_whole = self.is_sas_model or self.device.is_cuda
+        parts = [np.arange(len(sequences))] if is_whole else sequences.split_by_length()
+        micro_batches = [build_model_inputs(self.model, sequences.select(part), self.device) for part in parts]
+        output_order = None
+        if self.task_type.has_token_outputs:
+            padded_targets = []
+            for part, inputs in zip(parts, micro_batches, strict=True):
+                mask = sequences.select(part).build_mask(inputs["input_ids"].shape[1])
+                padded_targets.append(pad_tokens(targets[sequences.get_token_indices(part)], mask, IGNORED_TARGET))
+            targets = torch.cat([each.flatten() for each in padded_targets])
+        elif not is_whole:
+            output_order = torch.from_numpy(np.concatenate(parts).argsort())
+        return PaddedInputs(micro_batches, self.device.copy_to_device(targets), output_order)
 
-    def compute_gradients(self, grad_scaler: torch.amp.GradScaler, *micro_batches: ModelInputs) -> Tensor:
+    def compute_gradients(self, grad_scaler: torch.amp.GradScaler, inputs: PaddedInputs) -> Tensor:
         """Replace the gradients with those of the batch's scaled loss, and return the loss."""
         self.model.zero_grad()
         with self.device.autocast(), self.dropout_mode:
-            loss = torch.stack([self.model(**inputs).loss * len(inputs["labels"]) for inputs in micro_batches]).sum()
-        loss = loss / sum(len(inputs["labels"]) for inputs in micro_batches)
+            parts = [self.task_type.compute_outputs(self.model, each) for each in inputs.micro_batches]
+        outputs = torch.cat([part.flatten(0, -2) for part in parts]).float()
+        outputs = outputs if inputs.output_order is None else outputs[inputs.output_order]
+        loss = self.task_type.compute_loss(outputs, inputs.targets)
         grad_scaler.scale(loss).backward()
         return loss.detach()
 
 
-class TritonBackend:
-    """Our classifiers on the kernels of `kernels/`, with the examples of a batch packed end to end."""
+class PackedInputs(NamedTuple):
+    input_ids: Tensor  # [tokens]
+    layout: SequenceLayout  # its sequences after `sequence_count` are padding
+    sequence_count: int
+    targets: Tensor
 
-    def __init__(self, model: SasForSequenceClassification, runtime: Runtime) -> None:
+
+class PackedEncoder(NamedTuple):
+    """The encoder on the kernels, bound to one batch. Each method is a forward pass, and returns float32."""
+
+    encoder: "FusedEncoder"
+    inputs: PackedInputs
+
+    def encode_tokens(self) -> Tensor:
+        return self.encoder(self.inputs.input_ids, self.inputs.layout).float()
+
+    def pool_sequences(self, pooling: str) -> Tensor:
+        """`pooling` is "first" or "mean"."""
+        input_ids, layout, sequence_count, _ = self.inputs
+        assert layout.offsets is not None
+        starts = layout.offsets[:sequence_count]
+        if pooling == "first":
+            return self.encoder(input_ids, layout, starts.long()).float()
+        ends = layout.offsets[1 : sequence_count + 1]
+        indices = torch.arange(len(input_ids), device=input_ids.device)
+        weights = ((starts[:, None] <= indices) & (indices < ends[:, None])) / (ends - starts)[:, None]
+        return weights @ self.encode_tokens()
+
+
+class TritonBackend:
+    """Our models on the kernels of `kernels/`, with the sequences of a batch packed end to end."""
+
+    def __init__(self, model: PreTrainedModel, task_type: TaskType, runtime: Runtime) -> None:
         from ..kernels.encoder import FusedEncoder
 
-        self.model, self.device = model, runtime.device
-        self.encoder = FusedEncoder(model.encoder, DTYPES[self.device.precision])
+        self.model = model
+        self.task_type = task_type
+        self.device = runtime.device
+        self.encoder = FusedEncoder(model.base_model, DTYPES[self.device.precision])
         self.gradients = allocate_gradients(model.parameters(), self.encoder.parameter_groups)
 
     def compile_model(self) -> AbstractContextManager[None]:
         return nullcontext()  # Triton compiles each kernel at its first launch
 
-    def build_inputs(self, split: TokenizedSplit, indices: np.ndarray, labels: Tensor) -> list[ModelInputs]:
+    def build_inputs(self, batch: Batch) -> PackedInputs:
         """A fixed number of unlabeled, possibly empty sequences rounds up the token count."""
-        lengths = split.lengths[indices]
-        max_length = math.ceil(lengths.max() / FUSED_LENGTH_MULTIPLE) * FUSED_LENGTH_MULTIPLE
-        padding = -lengths.sum() % FUSED_TOKEN_MULTIPLE
+        sequences, targets = batch
+        lengths = sequences.lengths
+        max_length = round_up(lengths.max(), FUSED_LENGTH_MULTIPLE)
+        padding = int(-lengths.sum() % FUSED_TOKEN_MULTIPLE)
         padding_lengths = np.clip(padding - np.arange(0, FUSED_TOKEN_MULTIPLE, max_length), 0, max_length)
         layout = SequenceLayout.from_lengths(torch.from_numpy(np.append(lengths, padding_lengths)), max_length)
-        padded_ids = split.inputs["input_ids"][indices]
-        input_ids = np.pad(padded_ids[np.arange(padded_ids.shape[1]) < lengths[:, None]], (0, padding))
-        tensors = {"input_ids": torch.from_numpy(input_ids), "labels": labels[indices]}
-        inputs: ModelInputs = {name: self.device.copy_to_device(tensor) for name, tensor in tensors.items()}
-        return [inputs | {"layout": layout.map_tensors(self.device.copy_to_device)}]
+        input_ids = torch.from_numpy(np.pad(sequences.inputs["input_ids"], (0, padding)))
+        if self.task_type.has_token_outputs:
+            targets = F.pad(targets.long(), (0, padding), value=IGNORED_TARGET)
+        copy_to_device = self.device.copy_to_device
+        return PackedInputs(
+            copy_to_device(input_ids), layout.map_tensors(copy_to_device), len(sequences), copy_to_device(targets)
+        )
 
-    def compute_gradients(self, grad_scaler: torch.amp.GradScaler, inputs: ModelInputs) -> Tensor:
-        model, input_ids, layout, labels = self.model, inputs["input_ids"], inputs["layout"], inputs["labels"]
+    def compute_gradients(self, grad_scaler: torch.amp.GradScaler, inputs: PackedInputs) -> Tensor:
         self.gradients.zero_()
         self.encoder.load_weights()
-        starts, ends = layout.offsets[: len(labels)], layout.offsets[1 : len(labels) + 1]
-        if model.config.pooling == "first":
-            pooled = self.encoder(input_ids, layout, starts.long()).float()
-        else:
-            indices = torch.arange(len(input_ids), device=input_ids.device)
-            weights = ((starts[:, None] <= indices) & (indices < ends[:, None])) / (ends - starts)[:, None]
-            pooled = weights @ self.encoder(input_ids, layout).float()
-        loss = model.loss_function(labels, model.classifier(pooled), model.config)
+        outputs = self.task_type.compute_packed_outputs(self.model, PackedEncoder(self.encoder, inputs))
+        loss = self.task_type.compute_loss(outputs, inputs.targets)
         grad_scaler.scale(loss).backward()
         self.encoder.finish_gradients()
         return loss.detach()

@@ -1,64 +1,111 @@
-"""A split, tokenized once, and its batches."""
+"""Token sequences, stored end to end without padding, and their batches."""
 
-from collections.abc import Iterator
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from ..tasks.task import Examples
 
-TOKENIZER_BATCH_SIZE = 8192
+IGNORED_TARGET = -100  # the default `ignore_index` of torch's losses
 # A second forward pass costs about as much as this many padding tokens.
 MIN_PADDING_SAVED_BY_SPLIT = 160
 
 
-class TokenizedSplit:
-    def __init__(self, examples: Examples, tokenizer: PreTrainedTokenizerBase, max_length: int) -> None:
-        self.labels = torch.tensor(examples.labels)
-        self.lengths = np.zeros(len(examples), np.int64)
-        pad_values = {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
-        names = [name for name in pad_values if name in tokenizer.model_input_names]
-        self.inputs = {name: np.full((len(examples), max_length), pad_values[name], np.int32) for name in names}
-        for start in range(0, len(examples), TOKENIZER_BATCH_SIZE):
-            chunk = slice(start, start + TOKENIZER_BATCH_SIZE)
-            encoded = tokenizer(
-                *map(list, zip(*examples.texts[chunk], strict=True)),
-                truncation=True,
-                max_length=max_length,
-                split_special_tokens=True,
-                return_attention_mask=False,
-            )
-            self.lengths[chunk] = [len(ids) for ids in encoded["input_ids"]]
-            mask = np.arange(max_length) < self.lengths[chunk, None]
-            for name in names:
-                self.inputs[name][chunk][mask] = np.concatenate(encoded[name])
+@dataclass(frozen=True)
+class TokenSequences:
+    inputs: dict[str, np.ndarray]  # `input_ids`, and `token_type_ids` if the model reads them; each [tokens]
+    lengths: np.ndarray
+    pad_values: dict[str, int]  # for each of `inputs`
+    is_truncated: np.ndarray
+
+    @classmethod
+    def from_lists(cls, inputs: dict[str, Sequence[Sequence[int]]], pad_values: dict[str, int]) -> Self:
+        lengths = np.array([len(ids) for ids in inputs["input_ids"]], np.int64)
+        arrays = {name: np.fromiter(itertools.chain.from_iterable(rows), np.int32) for name, rows in inputs.items()}
+        return cls(arrays, lengths, pad_values, np.zeros(len(lengths), bool))
+
+    @classmethod
+    def concatenate(cls, parts: Iterable["TokenSequences"]) -> Self:
+        parts = list(parts)
+        return cls(
+            {name: np.concatenate([part.inputs[name] for part in parts]) for name in parts[0].inputs},
+            np.concatenate([part.lengths for part in parts]),
+            parts[0].pad_values,
+            np.concatenate([part.is_truncated for part in parts]),
+        )
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def collate_batch(self, indices: np.ndarray, pad_to_multiple_of: int = 1) -> dict[str, Tensor]:
-        length = -(-self.lengths[indices].max() // pad_to_multiple_of) * pad_to_multiple_of
-        batch = {name: torch.from_numpy(values[indices, :length]).long() for name, values in self.inputs.items()}
-        mask = np.arange(batch["input_ids"].shape[1]) < self.lengths[indices, None]
-        return batch | {"attention_mask": torch.from_numpy(mask).long()}
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        """The index of each sequence's first token."""
+        return self.lengths.cumsum() - self.lengths
 
-    def sample_batches(self, batch_size: int, epochs: int, seed: int) -> Iterator[np.ndarray]:
-        generator = np.random.default_rng(seed)
-        for _ in range(epochs):
-            yield from _split_into_batches(generator.permutation(len(self)), batch_size)
+    def get_token_indices(self, indices: np.ndarray) -> np.ndarray:
+        """Return the indices of the tokens of these sequences, in order."""
+        lengths = self.lengths[indices]
+        return np.arange(lengths.sum()) + np.repeat(self.starts[indices] - lengths.cumsum() + lengths, lengths)
 
-    def split_by_length(self, indices: np.ndarray) -> list[np.ndarray]:
-        """Split a batch into its short and long examples, if that saves enough padding."""
-        indices = indices[np.argsort(self.lengths[indices], kind="stable")]
-        saved = np.arange(1, len(indices) + 1) * (self.lengths[indices[-1]] - self.lengths[indices])
-        return np.split(indices, [saved.argmax() + 1]) if saved.max() > MIN_PADDING_SAVED_BY_SPLIT else [indices]
+    def select(self, indices: np.ndarray) -> Self:
+        token_indices = self.get_token_indices(indices)
+        inputs = {name: values[token_indices] for name, values in self.inputs.items()}
+        return type(self)(inputs, self.lengths[indices], self.pad_values, self.is_truncated[indices])
 
-    def batch_by_length(self, batch_size: int) -> list[np.ndarray]:
-        """Minimize padding, for prediction, where the order does not matter."""
-        return _split_into_batches(np.argsort(self.lengths, kind="stable"), batch_size)
+    def build_mask(self, length: int) -> Tensor:
+        return torch.from_numpy(np.arange(length) < self.lengths[:, None])
+
+    def pad_inputs(self, length: int) -> dict[str, Tensor]:
+        """Return the inputs and `attention_mask`, each [sequences, length]."""
+        mask = self.build_mask(length)
+        padded = {name: pad_tokens(torch.from_numpy(v), mask, self.pad_values[name]) for name, v in self.inputs.items()}
+        return padded | {"attention_mask": mask.long()}
+
+    def split_by_length(self) -> list[np.ndarray]:
+        """Return the indices of the short and of the long sequences, or of all if that saves little padding."""
+        order = np.argsort(self.lengths, kind="stable")
+        saved = np.arange(1, len(order) + 1) * (self.lengths[order[-1]] - self.lengths[order])
+        return np.split(order, [saved.argmax() + 1]) if saved.max() > MIN_PADDING_SAVED_BY_SPLIT else [order]
+
+    def batch_by_length(self, max_token_count: int) -> list[np.ndarray]:
+        """Return batches of similar lengths, longest first, each of at most `max_token_count` tokens with padding."""
+        order = np.argsort(-self.lengths, kind="stable")
+        batches = []
+        while len(order):
+            batch, order = np.split(order, [max(max_token_count // max(self.lengths[order[0]], 1), 1)])
+            batches.append(batch)
+        return batches
 
 
-def _split_into_batches(indices: np.ndarray, batch_size: int) -> list[np.ndarray]:
-    return [indices[start : start + batch_size] for start in range(0, len(indices), batch_size)]
+def pad_tokens(values: Tensor, mask: Tensor, pad_value: int) -> Tensor:
+    """Arrange the integers `values`, one per token, in the shape of `mask`."""
+    return torch.full(mask.shape, pad_value).masked_scatter_(mask, values.long())
+
+
+@dataclass(frozen=True)
+class TokenizedSplit:
+    """Its sequences are one per example, unless the task type arranges them otherwise and overrides the methods."""
+
+    examples: Examples
+    sequences: TokenSequences
+    targets: Tensor | None = None  # set by `TaskType.prepare_training`
+
+    def count_truncated_examples(self) -> int:
+        return int(self.sequences.is_truncated.sum())
+
+    def get_example_indices(self) -> np.ndarray:
+        """Return the example that each sequence belongs to."""
+        return np.arange(len(self.sequences))
+
+
+class Batch(NamedTuple):
+    """The input of one optimizer step, on the host."""
+
+    sequences: TokenSequences
+    targets: Tensor  # passed to `TaskType.compute_loss`; one integer per token if the type `has_token_outputs`

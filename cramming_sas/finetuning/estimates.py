@@ -14,7 +14,7 @@ from ..tasks import protocols
 from ..tasks.glue import GLUE_TASKS
 from .data import TaskData, load_tasks, needs_transfer
 from .jobs import list_pending_jobs
-from .user_task import is_hub_dataset
+from .sources import is_hub_dataset
 
 TASK_RESULT_BYTES = 2 * 10**6  # an upper bound, with test predictions
 GLUE_TOKENS_PER_EXAMPLE = 35

@@ -22,17 +22,18 @@ def assign_jobs[T](jobs: list[T], get_cost: Callable[[T], int], world_size: int)
 
 
 def run_jobs(runner: JobRunner, tasks: list[TaskData], jobs: list[Job]) -> None:
-    run, glue = runner.run, runner.factory.glue
-    outputs = {
-        job: JobOutputs(run.get_task_result_path(*job), [run.get_finetuned_model_directory(*job)] if glue.keep else [])
-        for job in jobs
-    }
-    transfer_outputs = {job: outputs.pop(job) for job in jobs if glue.protocol == "tuned" and job[0] in TRANSFER_TASKS}
+    run = runner.run
+    tasks_by_name = {data.task.name: data for data in tasks}
+    outputs = {}
+    for job in jobs:
+        model_directories = [run.get_finetuned_model_directory(*job)] if tasks_by_name[job[0]].glue.keep else []
+        outputs[job] = JobOutputs(run.get_task_result_path(*job), model_directories)
+    transfer_outputs = {job: outputs.pop(job) for job in jobs if tasks_by_name[job[0]].transfer_source}
     if not transfer_outputs:
         _run_stage(runner, tasks, outputs)
         return
-    source = next(data.transfer_source for data in tasks if data.transfer_source)
-    inputs = compute_fingerprint([runner.weights, get_hyperparameters(glue), source])
+    source = tasks_by_name[TRANSFER_SOURCE_JOB[0]]
+    inputs = compute_fingerprint([runner.weights, get_hyperparameters(source.glue), source.describe_data()])
     directory = run.glue_directory / TRANSFER_SOURCE_JOB[0] / f"transfer-{inputs}"
     if not runner.runtime.distributed.run_on_main_process(directory.exists):
         # If that job was not requested, its score is not stored, since the table would lack its other seeds.
@@ -51,8 +52,10 @@ def _run_stage(runner: JobRunner, tasks: list[TaskData], outputs: dict[Job, JobO
     """Run jobs that do not depend on one another, after their tasks' searches."""
     distributed = runner.runtime.distributed
     tasks = [data for data in tasks if any(name == data.task.name for name, _ in outputs)]
-    selections = _run_searches(runner, tasks) if runner.factory.glue.protocol == "tuned" else {}
-    costs = {d.task.name: _count_examples(d) * (selections[d.task.name]["epochs"] if selections else 1) for d in tasks}
+    selections = _run_searches(runner, [data for data in tasks if data.glue.protocol == "tuned" and data.glue.epochs])
+    epochs = {data.task.name: data.glue.epochs or 1 for data in tasks}
+    epochs |= {name: selection["epochs"] for name, selection in selections.items()}
+    costs = {data.task.name: _count_examples(data) * epochs[data.task.name] for data in tasks}
     local_jobs = assign_jobs(list(outputs), lambda job: costs[job[0]], distributed.world_size)[distributed.rank]
     for data in tasks:
         if seeds := [seed for name, seed in local_jobs if name == data.task.name]:
@@ -62,12 +65,12 @@ def _run_stage(runner: JobRunner, tasks: list[TaskData], outputs: dict[Job, JobO
 
 def _run_searches(runner: JobRunner, tasks: list[TaskData]) -> dict[str, Selection]:
     distributed = runner.runtime.distributed
-    searches = {data.task.name: Search(data, runner.factory.glue, runner.run, runner.weights) for data in tasks}
+    searches = {data.task.name: Search(data, runner.run, runner.weights, runner.factory) for data in tasks}
     trials = distributed.run_on_main_process(
         lambda: [(name, each) for name, search in searches.items() for each in search.list_pending_candidates()]
     )
     trials_by_rank = assign_jobs(
-        trials, lambda t: _count_examples(searches[t[0]].data) * t[1].epochs, distributed.world_size
+        trials, lambda trial: _count_examples(searches[trial[0]].data) * trial[1].epochs, distributed.world_size
     )
     for name, search in searches.items():
         if candidates := [candidate for task_name, candidate in trials_by_rank[distributed.rank] if task_name == name]:

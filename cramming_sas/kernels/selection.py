@@ -84,11 +84,3 @@ def reject_triton_backend(reason: str | None) -> None:
     """Raise if there is a `reason` why the kernels cannot run."""
     if reason:
         raise UserError(f"backend=triton, but {reason}. Use backend=auto or backend=torch.")
-
-
-def select_backend(
-    requested: str, config: object, runtime: Runtime, sequence_count: int, max_length: int, has_padding: bool = False
-) -> str:
-    if requested == "triton":
-        reject_triton_backend(find_unsupported_reason(config, runtime.device, sequence_count, max_length))
-    return "triton" if requested == "triton" else "torch"

@@ -1,6 +1,6 @@
 """The fields of the fine-tuning documents. The keys are the stored format: add to them, but never rename one."""
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from .schemas import JsonObject, RunSummary
 
@@ -36,7 +36,9 @@ class TaskDataInfo(TypedDict):
 class TaskDefinition(TypedDict):
     text_columns: list[str]
     labels: list[str]  # empty for regression; predictions index it
-    metrics: list[str]
+    metrics: list[str]  # the first is the reported one
+    type: NotRequired[str]  # if absent, classification or regression
+    max_length: NotRequired[int]  # if absent, that of `settings`
 
 
 class SearchTrial(TypedDict):
@@ -61,15 +63,18 @@ class TaskResult(TypedDict):
     task: str
     seed: int
     seconds: float
-    settings: JsonObject
+    settings: JsonObject  # its `epochs` is 0 if nothing was trained
     data: TaskDataInfo
     device: str
     precision: str
     backend: str
     status: Literal["finished", "constant", "diverged"]
     metrics: dict[str, dict[str, float | None]]  # by split, then by name
-    predictions: dict[str, list[float]]  # by split
+    predictions: dict[str, list[Any]]  # by split
     weights: NotRequired[str]  # as in the manifest, which can therefore be rebuilt
     arguments: NotRequired[JsonObject]  # the settings that name the task's data
+    backend_fallback: NotRequired[str]  # how a preferred backend failed its check
     selection: NotRequired[Selection]  # only under glue.protocol=tuned
     definition: NotRequired[TaskDefinition]  # only for a user's task
+    truncated_rows: NotRequired[dict[str, int]]  # by split, if any example was truncated
+    leaked_rows: NotRequired[int]  # training examples dropped because the validation file has their text, if any

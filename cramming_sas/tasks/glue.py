@@ -16,7 +16,9 @@ _MNLI_PAIR = (("premise", "sentence1"), ("hypothesis", "sentence2"))
 _MRPC_PAIR = (("sentence1", "#1 string"), ("sentence2", "#2 string"))
 _QQP_PAIR = (("question1",), ("question2",))
 _ENTAILMENT = ("entailment", "not_entailment")
-_ACCURACY, _F1, _MATTHEWS = ("accuracy",), ("f1", "accuracy"), ("matthews_correlation",)
+_ACCURACY = ("accuracy",)
+_F1 = ("f1", "accuracy")
+_MATTHEWS = ("matthews_correlation",)
 _MNLI_LABELS = ("entailment", "neutral", "contradiction")
 _MNLI_SIZES = {"train": 392_702, "validation_matched": 9815, "validation_mismatched": 9832}
 
@@ -24,7 +26,7 @@ _MNLI_SIZES = {"train": 392_702, "validation_matched": 9815, "validation_mismatc
 AVERAGED_TASKS = [
     Task("mnli", "MNLI", _MNLI_PAIR, _MNLI_LABELS, _ACCURACY, _MNLI_SIZES, (DIAGNOSTIC_SPLIT,)),
     Task("sst2", "SST-2", _SENTENCE, ("negative", "positive"), _ACCURACY, _make_sizes(67_349, 872)),
-    Task("stsb", "STS-B", _PAIR, (), ("pearson", "spearmanr"), _make_sizes(5749, 1500)),
+    Task("stsb", "STS-B", _PAIR, (), ("pearson", "spearmanr"), _make_sizes(5749, 1500), type="regression"),
     Task("rte", "RTE", _PAIR, _ENTAILMENT, _ACCURACY, _make_sizes(2490, 277)),
     Task("qnli", "QNLI", (("question",), ("sentence",)), _ENTAILMENT, _ACCURACY, _make_sizes(104_743, 5463)),
     Task("qqp", "QQP", _QQP_PAIR, ("not_duplicate", "duplicate"), _F1, _make_sizes(363_846, 40_430)),

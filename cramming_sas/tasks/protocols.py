@@ -10,7 +10,9 @@ EPOCH_CHOICES = {"mnli": (3,), "sst2": (3,), "qqp": (5,), "qnli": (2, 5), "rte":
 # These tasks start from the model of one MNLI job.
 TRANSFER_TASKS = "rte", "mrpc", "stsb"
 TRANSFER_SOURCE_JOB = "mnli", 0
-HELD_OUT_FRACTION, MAX_SEARCH_EXAMPLES, SEARCH_SEED = 0.1, 100_000, 0
+HELD_OUT_FRACTION = 0.1
+MAX_SEARCH_EXAMPLES = 100_000
+SEARCH_SEED = 0
 _REPORTED_METRICS = {"qqp": "accuracy", "mrpc": "accuracy", "stsb": "spearmanr"}
 
 

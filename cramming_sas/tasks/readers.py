@@ -1,21 +1,30 @@
-"""Reading a task's splits from the Hub, or from a directory of TSV, Parquet or Arrow files."""
+"""Reading a GLUE task's splits from the Hub, or from a directory of TSV, Parquet or Arrow files."""
 
+import itertools
 import logging
 import re
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from ..errors import UserError, summarize_error
+from ..errors import UserError
+from ..formats.options import FormatOptions
+from ..formats.records import NoDocumentsError, format_columns, normalize_column_name
+from ..formats.tables import Table, convert_arrow_batches, open_table
 from ..storage.hub import is_hub_name, translate_hub_errors
 from .task import DIAGNOSTIC_SPLIT, Examples, Splits, Task
-from .tsv import find_columns, read_tsv
 
 logger = logging.getLogger(__name__)
 
 # The largest official file, MNLI's train.tsv, is under half of this.
 MAX_SPLIT_BYTES = 2**30
+ARROW_BATCH_SIZE = 1024
+# In order of preference. MNLI's `label1` is one annotator's vote, and is not among them.
+LABEL_COLUMNS = "gold_label", "label", "is_duplicate", "quality", "score"
+INDEX_COLUMNS = "index", "idx", "id"
+COLA_COLUMNS = "source", "label", "mark", "sentence"
+# The first release of QQP has line breaks inside a few questions.
+MAX_MALFORMED_FRACTION = 0.05
 
 
 class MissingSplitError(UserError):
@@ -54,8 +63,9 @@ def _read_hub_split(source: str, task: Task, split: str) -> Examples:
 
     with translate_hub_errors("glue.source", source, "To use local files, set glue.source=DIRECTORY."):
         subset, hub_split = ("ax", "test") if split == DIAGNOSTIC_SPLIT else (task.name, split)
-        table = datasets.load_dataset(source, subset, split=hub_split).data.table
-    return _convert_table(table, task, split, f"{source} {task.name} {split}")
+        data = datasets.load_dataset(source, subset, split=hub_split).data.table
+    table = convert_arrow_batches(f"{source} {task.name} {split}", data.schema, data.to_batches(ARROW_BATCH_SIZE))
+    return _read_examples([table], task, split)
 
 
 def _find_task_directory(root: Path, task: Task, split: str) -> Path:
@@ -91,26 +101,68 @@ def _read_local_split(directory: Path, task: Task, split: str) -> Examples:
         if sum(path.stat().st_size for path in paths) > MAX_SPLIT_BYTES:
             raise UserError(f"{paths[0]} exceeds the limit of 1 GiB per split. Check that it is {task.title}.")
         if layout == "tsv":
-            return read_tsv(paths[0], task, split)
-        return _convert_table(pa.concat_tables(map(_read_table, paths)), task, split, str(paths[0]))
+            return _read_tsv(paths[0], task, split)
+        return _read_examples((open_table(path, FormatOptions("glue")) for path in paths), task, split)
     raise MissingSplitError(
         f"{directory} has no {split} split: expected {tsv_stem}.tsv, {split}-*.parquet or {split}/*.arrow."
     )
 
 
-def _read_table(path: Path) -> pa.Table:
+def _list_column_names(task: Task, split: str) -> list[tuple[str, ...]]:
+    """Return the accepted names of each text column, and then of the target column."""
+    return [*task.text_columns, INDEX_COLUMNS if split in task.test_splits else LABEL_COLUMNS]
+
+
+def _read_tsv(path: Path, task: Task, split: str) -> Examples:
+    errors: list[UserError] = []
+    column_names = _list_column_names(task, split)
+    known_names = [name for names in column_names for name in names]
+    options = FormatOptions("glue", known_names, delimiter="tab", on_malformed_row=errors.append)
     try:
-        return pq.read_table(path) if path.suffix.lower() == ".parquet" else pa.ipc.open_stream(path).read_all()
-    except (pa.ArrowException, OSError) as error:
-        raise UserError(f"Cannot read {path}: {summarize_error(error)}") from None
-
-
-def _convert_table(table: pa.Table, task: Task, split: str, location: str) -> Examples:
-    columns = find_columns(task, split, table.column_names)
-    if not columns:
-        expected = [*(names[0] for names in task.text_columns), "idx" if split in task.test_splits else "label"]
-        raise UserError(f"{location} needs the columns {', '.join(expected)}, but has {', '.join(table.column_names)}.")
-    examples = Examples()
-    for number, (*texts, label) in enumerate(zip(*(table[i].to_pylist() for i in columns), strict=True), start=1):
-        examples.append(task, split, [text or "" for text in texts], str(label), f"{location}, row {number}")
+        table = open_table(path, options)
+    except NoDocumentsError as error:
+        if task.name != "cola" or split == "test":
+            expected = ", ".join(" or ".join(names) for names in column_names)
+            raise UserError(f"{path}, line {error.line}: no tab-separated header with {expected}.") from None
+        table = open_table(path, replace(options, column_names=COLA_COLUMNS))
+        # A title fills only its first cell.
+        table = table._replace(records=itertools.dropwhile(lambda row: not any(row.values[1:]), table.records))
+        if errors:
+            logger.warning("%s: skipped %d line(s) above the table.", path, len(errors))
+            errors.clear()
+    examples = _read_examples([table], task, split)
+    # Test examples are never skipped.
+    if len(errors) > (0 if split in task.test_splits else MAX_MALFORMED_FRACTION * (len(examples) + len(errors))):
+        raise UserError(f"{errors[0]} ({len(errors)} malformed in total)")
+    if errors:
+        logger.warning("Skipped %d malformed line(s), and kept %d. First: %s", len(errors), len(examples), errors[0])
     return examples
+
+
+def _read_examples(tables: Iterable[Table], task: Task, split: str) -> Examples:
+    examples = Examples(is_labeled=split not in task.test_splits)
+    for table in tables:
+        *text_indices, target_index = (_find_column(table, names) for names in _list_column_names(task, split))
+        parse_target = _parse_index if split in task.test_splits else task.parse_label
+        targets = {}
+        for record in table.records:
+            values = record.values
+            if (text := str(values[target_index])) not in targets:
+                targets[text] = parse_target(text, record.location)
+            examples.texts.append(tuple([(values[index] or "").strip() for index in text_indices]))
+            examples.labels.append(targets[text])
+    return examples
+
+
+def _find_column(table: Table, names: tuple[str, ...]) -> int:
+    if not (name := next(filter(table.has_column, names), None)):
+        raise UserError(f"{table.name} needs a column {' or '.join(names)}, and has {format_columns(table.columns)}.")
+    if list(map(normalize_column_name, table.columns)).count(normalize_column_name(name)) > 1:
+        raise UserError(f"{table.name} has several columns named '{name}'. Remove all but one.")
+    return table.find_column(name, "glue.source")
+
+
+def _parse_index(text: str, location: str) -> int:
+    if not text.strip().isdecimal():
+        raise UserError(f"{location}: '{text}' is not an example index. Expected a non-negative integer.")
+    return int(text)

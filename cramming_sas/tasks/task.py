@@ -1,9 +1,9 @@
-"""A classification or regression task, and the examples of one split."""
+"""A task, and the examples of one split."""
 
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from ..errors import UserError
 from ..storage.files import compute_fingerprint
@@ -20,6 +20,7 @@ class Task:
     metrics: tuple[str, ...]  # the first is the reported score
     split_sizes: dict[str, int]  # the official example counts
     extra_test_splits: tuple[str, ...] = ()
+    type: str = "classification"  # a value of `task.type`
 
     @property
     def dev_splits(self) -> list[str]:
@@ -30,7 +31,7 @@ class Task:
         return [*(split.replace("validation", "test") for split in self.dev_splits), *self.extra_test_splits]
 
     def parse_label(self, text: str, location: str) -> float:
-        """Parse a class name, a class id or a similarity score."""
+        """Parse a GLUE task's class name, a class id or a similarity score."""
         label = text.strip().lower().replace(" ", "_")
         if label in self.labels:
             return self.labels.index(label)
@@ -49,16 +50,11 @@ class Task:
 @dataclass
 class Examples:
     texts: list[tuple[str, ...]] = field(default_factory=list)
-    labels: list[float] = field(default_factory=list)  # in a test split, the values of the index column
+    labels: list[Any] = field(default_factory=list)  # JSON values; in a test split, those of the index column
+    is_labeled: bool = True
 
     def __len__(self) -> int:
         return len(self.labels)
-
-    def append(self, task: Task, split: str, texts: list[str], label: str, location: str) -> None:
-        if split in task.test_splits and not label.strip().isdecimal():
-            raise UserError(f"{location}: '{label}' is not an example index. Expected a non-negative integer.")
-        self.labels.append(int(label) if split in task.test_splits else task.parse_label(label, location))
-        self.texts.append(tuple(text.strip() for text in texts))
 
     def select(self, indices: Iterable[int]) -> Self:
         indices = list(indices)

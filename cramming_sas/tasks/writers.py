@@ -2,7 +2,9 @@
 
 import csv
 import json
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,46 +15,66 @@ from ..errors import UserError, summarize_error
 from ..storage.documents import replace_non_finite
 from ..storage.spreadsheets import escape_formula
 
-type Batches = Iterable[list[list[Any]]]  # of rows
+logger = logging.getLogger(__name__)
 
-OUTPUT_SUFFIXES = ".csv", ".tsv", ".jsonl", ".parquet"
+type Rows = Sequence[Sequence[Any]]
+
+DELIMITED_SUFFIXES = ".csv", ".tsv"
+OUTPUT_SUFFIXES = *DELIMITED_SUFFIXES, ".jsonl", ".parquet"
 
 
-def write_table(path: Path, suffix: str, columns: list[str], batches: Batches, known_types: pa.Schema | None) -> None:
+def name_output_columns(columns: list[str], suffix: str) -> list[str]:
+    """JSON and Parquet identify a column by its name, so there an unnamed one is named after its position."""
+    if suffix in DELIMITED_SUFFIXES or columns.count("") < 2:
+        return columns
+    logger.info("The %d unnamed columns are written as column_N.", columns.count(""))
+    return [name or f"column_{number}" for number, name in enumerate(columns, start=1)]
+
+
+def infer_schema(columns: list[str], batches: Iterable[Rows]) -> pa.Schema:
+    """Return types that hold every value of every batch."""
+    fields = [pa.field(name, pa.null()) for name in columns]
+    for batch in batches:
+        for index, values in enumerate(zip(*batch, strict=True)):
+            with _translate_type_errors(f"The column '{columns[index]}'"):
+                schemas = [pa.schema([field]) for field in (fields[index], (columns[index], pa.array(values).type))]
+                fields[index] = pa.unify_schemas(schemas, promote_options="permissive").field(0)
+    return pa.schema(field.with_type(pa.string()) if pa.types.is_null(field.type) else field for field in fields)
+
+
+def write_table(path: Path, suffix: str, schema: pa.Schema, batches: Iterable[Rows]) -> None:
+    """Only Parquet uses the types in `schema`."""
     if suffix == ".parquet":
-        _write_parquet(path, columns, batches, known_types or pa.schema([]))
+        with _translate_type_errors("A column"), pq.ParquetWriter(path, schema) as parquet_writer:
+            for batch in batches:
+                arrays = list(map(pa.array, zip(*batch, strict=True), schema.types))
+                parquet_writer.write_table(pa.table(arrays, schema=schema))
         return
+    rows = (row for batch in batches for row in batch)
     with path.open("w", encoding="utf-8", newline="") as file:
         if suffix == ".jsonl":
-            for row in (row for batch in batches for row in batch):
-                file.write(_format_json(dict(zip(columns, row, strict=True))) + "\n")
+            names = schema.names
+            file.writelines(_format_json(dict(zip(names, row, strict=True))) + "\n" for row in rows)
             return
         writer = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",")
-        writer.writerow(map(_format_cell, columns))
-        writer.writerows(map(_format_cell, row) for batch in batches for row in batch)
+        writer.writerow(map(_format_cell, schema.names))
+        writer.writerows(map(_format_cell, row) for row in rows)
+
+
+@contextmanager
+def _translate_type_errors(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError) as error:
+        raise UserError(f"{subject} has no Parquet type ({summarize_error(error)}). Write .jsonl or .csv.") from None
 
 
 def _format_json(value: Any) -> str:
-    return json.dumps(replace_non_finite(value), ensure_ascii=False, default=str)
+    try:
+        return json.dumps(value, ensure_ascii=False, default=str, allow_nan=False)
+    except ValueError:
+        return json.dumps(replace_non_finite(value), ensure_ascii=False, default=str)
 
 
 def _format_cell(value: Any) -> Any:
     return _format_json(value) if isinstance(value, list | dict) else escape_formula(value)
-
-
-def _write_parquet(path: Path, columns: list[str], batches: Batches, known_types: pa.Schema) -> None:
-    """A column that is not in `known_types` takes the type of its first batch."""
-    types: list[pa.DataType | None] = [known_types.field(n).type if n in known_types.names else None for n in columns]
-    writer = None
-    try:
-        for batch in batches:
-            arrays = [pa.array(values, kind) for values, kind in zip(zip(*batch, strict=True), types, strict=True)]
-            arrays = [array.cast(pa.string()) if pa.types.is_null(array.type) else array for array in arrays]
-            table, types = pa.table(arrays, names=columns), [array.type for array in arrays]
-            writer = writer or pq.ParquetWriter(path, table.schema)
-            writer.write_table(table)
-    except (pa.ArrowException, OverflowError) as error:
-        raise UserError(f"A column has mixed types ({summarize_error(error)}). Write .jsonl or .csv.") from None
-    finally:
-        if writer:
-            writer.close()

@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from cramming_sas import UserError, finetune, load_settings, pretrain, table
 from cramming_sas.config.finetuning_schema import GlueSettings
 from cramming_sas.demo.generator import write_tasks
-from cramming_sas.finetuning.classifier import ClassifierFactory
+from cramming_sas.finetuning.models import ModelFactory
+from cramming_sas.finetuning.task_types import Classification
 from cramming_sas.tasks.glue import GLUE_TASKS
 from cramming_sas.tasks.readers import read_split
 from tests.helpers import make_small_bert_config, read_json, start_command, wait_for_exit, wait_until
@@ -29,6 +30,10 @@ def run_finetune(small_run_arguments, finished_run, tmp_path):
         )
 
     return run
+
+
+def build_rte_model(settings):
+    return ModelFactory(settings).build_model(Classification(GLUE_TASKS["rte"]), settings.glue)
 
 
 def test_it_learns_and_stores_predictions_in_file_order(run_finetune, tmp_path):
@@ -118,9 +123,7 @@ def test_hub_encoder_gets_float32_weights_and_our_dropout(run_finetune, tokenize
         read_json(run_finetune("checkpoint=generated/bert", "recipe=paper") / "glue/model.json")["name"]
         == "generated/bert"
     )
-    model = ClassifierFactory(load_settings("checkpoint=generated/bert", "glue.dropout=0.3")).build_classifier(
-        GLUE_TASKS["rte"]
-    )
+    model = build_rte_model(load_settings("checkpoint=generated/bert", "glue.dropout=0.3"))
     assert model.dtype == torch.float32
     assert {module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)} == {0.3}
 
@@ -128,9 +131,7 @@ def test_hub_encoder_gets_float32_weights_and_our_dropout(run_finetune, tokenize
 def test_checkpoint_supplies_its_recipe_unless_overridden(finished_run):
     own, overridden = (load_settings(f"checkpoint={finished_run}", *more) for more in ([], ["recipe=paper"]))
     assert own.glue == load_settings("recipe=fast", "size=tiny").glue and overridden.glue == GlueSettings()
-    assert [
-        ClassifierFactory(each).build_classifier(GLUE_TASKS["rte"]).config.pooling for each in (own, overridden)
-    ] == ["mean", "first"]
+    assert [build_rte_model(each).config.pooling for each in (own, overridden)] == ["mean", "first"]
 
 
 def test_trained_head_is_scored_by_its_label_names(run_finetune, tokenizer, tmp_path):

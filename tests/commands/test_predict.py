@@ -55,14 +55,14 @@ def test_task_replaces_glue_resumes_and_is_in_the_table(scored_run, finished_run
     run_finetune(finished_run, scored_run.parent / "moods.csv", scored_run)
     assert path.stat().st_mtime_ns == modified_time
     assert json.loads(table(scored_run, "json"))[0]["moods"] > 90
-    header, _, row = table(scored_run).splitlines()
+    header, _, row = table(scored_run).splitlines()[:3]
     assert header.split()[:3] == ["Model", "moods", "(accuracy)"] and row.split()[0] == "SAS-P"
     with pytest.raises(UserError, match=r"moods.fingerprint: stored"):
         run_finetune(finished_run, scored_run.parent / "moods.csv", scored_run, "task.split_seed=1")
 
 
 def test_predictions_keep_the_rows_and_match_the_pipeline_across_chunks(kept_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("cramming_sas.commands.predict.MAX_CHUNK_ROWS", 7)
+    monkeypatch.setattr("cramming_sas.finetuning.tokenization.MAX_CHUNK_ROWS", 7)
     rows = read_csv(write_examples(tmp_path / "new.csv", 30, seed=1))
     assert (
         cli.main(["predict", f"checkpoint={kept_model}", f"input_file={tmp_path / 'new.csv'}", "precision=fp32"]) == 0
@@ -93,7 +93,7 @@ def test_invalid_input_writes_nothing(kept_model, scored_run, finished_run, tmp_
     (tmp_path / "broken.csv").write_text(valid.read_text() + "4,a, b,Good\n")
     (tmp_path / "again.csv").write_text("Review text,prediction\na,b\n")
     for model, name, arguments, message in [
-        (kept_model, "broken.csv", [], "line 5: 4 fields"),
+        (kept_model, "broken.csv", [], "line 5: 4 field"),
         (kept_model, "again.csv", [], "two columns named 'prediction'"),
         (kept_model, "valid.csv", [f"out={valid}"], "nothing is overwritten"),
         (kept_model, "valid.csv", ["task.text_columns=[id,mood]"], r"reads 1 text\(s\)"),

@@ -7,14 +7,17 @@ import transformers
 
 from cramming_sas import load_settings
 from cramming_sas.config.finetuning_schema import GlueSettings
-from cramming_sas.finetuning import backends, batching
-from cramming_sas.finetuning.batching import TokenizedSplit
-from cramming_sas.finetuning.trainer import compute_learning_rate, predict_labels, train_classifier
+from cramming_sas.finetuning import batching, inference
+from cramming_sas.finetuning.inference import InferenceRunner
+from cramming_sas.finetuning.task_types import Regression
+from cramming_sas.finetuning.tokenization import TaskTokenizer
+from cramming_sas.finetuning.trainer import compute_learning_rate, train_model
 from cramming_sas.model import SasForSequenceClassification
 from cramming_sas.runtime.setup import build_runtime
 from cramming_sas.tasks.glue import GLUE_TASKS
-from cramming_sas.tasks.task import Examples
 from tests.helpers import make_small_bert_config, make_small_config, perturb_weights
+
+STSB = Regression(GLUE_TASKS["stsb"])
 
 
 def test_schedule_is_transformers_cosine_with_warm_up():
@@ -26,10 +29,8 @@ def test_schedule_is_transformers_cosine_with_warm_up():
 
 
 def test_pairs_are_joined_with_special_tokens_and_truncated(tokenizer):
-    split = TokenizedSplit(Examples([("goat", "hen [SEP] hen"), ("goat " * 99, "hen " * 99)], [0, 1]), tokenizer, 30)
-    short, long = (
-        tokenizer.convert_ids_to_tokens(ids) for ids in split.collate_batch(np.arange(2))["input_ids"].tolist()
-    )
+    sequences = TaskTokenizer(tokenizer, 30).tokenize_texts([("goat", "hen [SEP] hen"), ("goat " * 99, "hen " * 99)])
+    short, long = (tokenizer.convert_ids_to_tokens(ids) for ids in sequences.pad_inputs(30)["input_ids"].tolist())
     assert short[:4] == ["[CLS]", "goat", "[SEP]", "hen"] and short.count("[SEP]") == 2
     assert len(long) == 30 and long[-2:] == ["hen", "[SEP]"]
 
@@ -37,10 +38,8 @@ def test_pairs_are_joined_with_special_tokens_and_truncated(tokenizer):
 def train_and_predict(model, split, *arguments):
     settings = load_settings("precision=fp32", "compile=false", *arguments)
     glue, runtime = dataclasses.replace(settings.glue, epochs=2, batch_size=12, lr=1e-3), build_runtime(settings)
-    assert train_classifier(
-        model.to(runtime.device.torch_device), GLUE_TASKS["stsb"], split, glue, 0, runtime, "torch", lambda *_: None
-    )
-    return predict_labels(model, GLUE_TASKS["stsb"], split, runtime.device)
+    assert train_model(model.to(runtime.device.torch_device), STSB, split, glue, 0, runtime, "torch", lambda *_: None)
+    return InferenceRunner(model, STSB, None, runtime.device).compute_outputs(split.sequences)[:, 0].tolist()
 
 
 def test_splitting_a_batch_by_length_preserves_the_updates(tokenizer, variable_length_split, monkeypatch):
@@ -51,7 +50,10 @@ def test_splitting_a_batch_by_length_preserves_the_updates(tokenizer, variable_l
             perturb_weights(transformers.BertForSequenceClassification(config)), variable_length_split
         )
 
-    assert len(variable_length_split.split_by_length(next(variable_length_split.sample_batches(12, 1, 0)))) == 2
+    assert (
+        len(variable_length_split.sequences.select(np.random.default_rng(0).permutation(24)[:12]).split_by_length())
+        == 2
+    )
     cut = compute_predictions()
     monkeypatch.setattr(batching, "MIN_PADDING_SAVED_BY_SPLIT", 10**9)
     assert cut == pytest.approx(compute_predictions(), abs=1e-4)
@@ -73,7 +75,7 @@ def test_compiled_fine_tuning_is_equal_to_eager(tokenizer, variable_length_split
 def test_rounding_a_batch_up_changes_no_update(tokenizer, variable_length_split, monkeypatch, pooling):
     def compute_predictions(multiples):
         for name in "CPU_SHAPE_MULTIPLES", "GPU_SHAPE_MULTIPLES":
-            monkeypatch.setattr(backends, name, multiples)
+            monkeypatch.setattr(inference, name, multiples)
         torch.manual_seed(0)
         config = make_small_config(vocab_size=len(tokenizer), num_labels=1, neighbours=2, pooling=pooling)
         return train_and_predict(perturb_weights(SasForSequenceClassification(config)), variable_length_split)
@@ -96,9 +98,7 @@ def test_cuda_graph_fine_tuning_matches_eager_launches(
         model = perturb_weights(SasForSequenceClassification(make_small_config(**shape, pooling=pooling))).cuda()
         runtime, before = build_runtime(settings), torch.nn.utils.parameters_to_vector(model.parameters()).detach()
         runtime.compiler.use_cuda_graphs = replayed
-        assert train_classifier(
-            model, GLUE_TASKS["stsb"], variable_length_split, settings.glue, 0, runtime, "torch", lambda *_: None
-        )
+        assert train_model(model, STSB, variable_length_split, settings.glue, 0, runtime, "torch", lambda *_: None)
         return torch.nn.utils.parameters_to_vector(model.parameters()).detach() - before
 
     eager, replayed = compute_weight_change(False), compute_weight_change(True)

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from cramming_sas import UserError
 from cramming_sas.config.finetuning_schema import TaskSettings
-from cramming_sas.finetuning.user_task import load_user_task
+from cramming_sas.finetuning.data import load_user_task
+from cramming_sas.finetuning.sources import TaskSource
+from cramming_sas.finetuning.task_types import select_task_type
 from cramming_sas.tasks.splitting import split_examples
 from cramming_sas.tasks.task import Examples
 
@@ -27,8 +29,8 @@ def format_csv(rows, **options):
 
 def load_task(tmp_path, text, name="train.csv", **values):
     (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    path = str(tmp_path / name)
-    return load_user_task(TaskSettings(train_file=path, **{"validation_file": path} | values))
+    source = TaskSource(TaskSettings(train_file=str(tmp_path / name), **values))
+    return select_task_type(source).read_task(source)
 
 
 def format_parquet(rows):
@@ -64,7 +66,13 @@ def test_forms_of_one_table_give_the_same_task(tmp_path, name):
 
 
 def test_quotes_in_an_unquoted_tsv_are_text(tmp_path):
-    _, splits = load_task(tmp_path, 'a\tb\tlabel\n"An open quote\tx\t10\nsize 5"\t"y"\t9\n', "pairs.tsv")
+    _, splits = load_task(
+        tmp_path,
+        'a\tb\tlabel\n"An open quote\tx\t10\nsize 5"\t"y"\t9\n',
+        "pairs.tsv",
+        text_columns=["a", "b"],
+        quoting="literal",
+    )
     assert (splits["train"].texts, splits["train"].labels) == ([('"An open quote', "x"), ('size 5"', '"y"')], [1, 0])
 
 
@@ -83,7 +91,7 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path, texts, delimiter):
     [
         ("1.0 0 1", {}, ("0", "1"), [1, 0, 1]),
         ("1 2.5 \u22123e2", {}, (), [1, 2.5, -300]),
-        ("1,5 2,125 3", {}, (), [1.5, 2.125, 3]),
+        ("1,5 2,125 3", {"type": "regression"}, (), [1.5, 2.125, 3]),
         ("1 5 3", {"type": "regression"}, (), [1, 5, 3]),
         ("Yes no yes", {"labels": ["yes", "no"]}, ("yes", "no"), [0, 1, 0]),
     ],
@@ -96,26 +104,25 @@ def test_labels_are_classes_or_a_target(tmp_path, labels, values, classes, expec
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("t.csv", 'text,label\n"a\nb",x\nc,d,y\n', "line 4: 3 fields where the header has 2"),
-        ("t.csv", 'text,label\na,x\n"open,y\nb,x\n', "line 3: invalid quoting"),
+        ("t.csv", 'text,label\n"a\nb",x\nc,d,y\n', "line 4: 3 field.* where the header has 2"),
+        ("t.csv", 'text,label\na,x\n"open,y\nb,x\n', "line 3: unbalanced quotes"),
         ("t.csv", "text,label\na,x\nb\n", "line 3: the label is missing"),
         ("t.csv", "text,label\na,Yes\nb,yes\n", "line 3: .* only in case"),
         ("t.csv", "text,label\na,sea\nb,sea.\n", "line 3: .* final period"),
         ("t.csv", "text,label\na,1.5\nb,2.5\nc,n/a\n", "line 4: 'n/a' is not a number"),
-        ("t.csv", 'text,label\na,"1,234"\nb,7\n', "line 2: .* thousands separator"),
+        ("t.csv", 'text,label\na,"1,234"\nb,7\n', "line 2: .* one number or several labels"),
         ("t.csv", "text,label\n" + "".join(f"a,{i}\n" for i in range(30)), "30 distinct integers. Set task.type"),
         ("t.csv", b"text,label\na,x\ncaf\xe9,y\n", "line 3: this is not UTF-8"),
-        ("t.csv", "text;topic\na, b, c;x\n", "no column 'label', only 'text', 'topic'. Set task.label_column"),
+        ("t.csv", "text;topic\na, b, c;x\n", "No column 'label' .* task.label_column to one of: 'text', 'topic'"),
         ("t.csv", "a,b,c,label\n1,2,3,x\n", "Set task.text_columns"),
         ("t.csv", "text,label,label\na,x,y\n", "2 columns named 'label'"),
         ("t.csv", "text,label\n", "has no examples"),
         ("t.csv", "", "is empty"),
         ("t.csv", "text,label\na,x\nb,x\n", "Every example .* has the label 'x'"),
-        ("t.jsonl", '{"text": "a", "label": 1}\n{"text": "b"', "line 2 is not valid JSON"),
-        ("t.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: the label is a list"),
-        ("t.jsonl", '{"text": "\\ud83d", "label": 1}', "line 1 is not valid JSON"),
+        ("t.jsonl", '{"text": "a", "label": 1}\n{"text": "b"', "line 2: not one JSON object"),
+        ("t.jsonl", '{"text": "a", "label": {"a": 1}}', "line 1: the label is a dict"),
+        ("t.jsonl", '{"text": "\\ud83d", "label": 1}', "line 1: .* surrogate pair"),
         ("t.parquet", "text,label", "Cannot read"),
-        ("t.xlsx", "", "Save it as one of them"),
     ],
 )
 def test_errors_name_the_line_and_the_cause(tmp_path, name, text, message):
@@ -147,7 +154,7 @@ def test_hub_dataset_keeps_its_class_names_and_its_validation_split(tmp_path, hu
         rows = {"text": [f"{split} {i}" for i in range(len(labels))], "label": labels}
         datasets.Dataset.from_dict(rows, features).to_parquet(tmp_path / "data" / f"{split}-00000-of-00001.parquet")
     hub.repositories["generated/news"] = tmp_path
-    task, splits = load_user_task(TaskSettings(train_file="generated/news"))
+    task, splits, _ = load_user_task(TaskSettings(train_file="generated/news"))
     assert (task.name, task.labels, splits["validation"].labels) == ("news", ("Sports", "World"), [0, 1])
 
 

@@ -1,6 +1,6 @@
 """The triton backend in pretraining and fine-tuning, against the torch backend."""
 
-import copy
+import dataclasses
 
 import numpy as np
 import pytest
@@ -8,7 +8,8 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from cramming_sas import Interrupted, finetune, load_settings, pretrain, table
-from cramming_sas.finetuning.trainer import train_classifier
+from cramming_sas.finetuning.task_types import Regression
+from cramming_sas.finetuning.trainer import train_model
 from cramming_sas.model import SasForSequenceClassification
 from cramming_sas.pretraining.models import build_model
 from cramming_sas.pretraining.train_module import TrainModule
@@ -69,12 +70,11 @@ def test_accumulated_updates_match_the_torch_backend(variant, precision, monkeyp
 def test_fine_tuning_matches_the_torch_backend(block, config, precision, tokenizer, variable_length_split):
     split = variable_length_split
     if not ON_GPU:  # the interpreter is slow
-        split = copy.copy(split)
-        split.lengths = split.lengths[:5]
+        split = dataclasses.replace(split, sequences=split.sequences.select(np.arange(5)))
     schedule = (
         ["glue.epochs=4", "glue.batch_size=5"]
         if ON_GPU
-        else ["glue.epochs=1", f"glue.batch_size={len(split) // 2 + 1}"]
+        else ["glue.epochs=1", f"glue.batch_size={len(split.sequences) // 2 + 1}"]
     )
 
     def compute_update(backend):
@@ -85,7 +85,9 @@ def test_fine_tuning_matches_the_torch_backend(block, config, precision, tokeniz
         model = perturb_weights(SasForSequenceClassification(case.build_config())).to(DEVICE)
         before, runtime = parameters_to_vector(model.parameters()).detach(), build_runtime(settings)
         runtime.device.build_grad_scaler = lambda: torch.amp.GradScaler(DEVICE.type, 16, enabled=precision == "fp16")
-        assert train_classifier(model, GLUE_TASKS["stsb"], split, settings.glue, 0, runtime, backend, lambda *_: None)
+        assert train_model(
+            model, Regression(GLUE_TASKS["stsb"]), split, settings.glue, 0, runtime, backend, lambda *_: None
+        )
         return parameters_to_vector(model.parameters()).detach() - before
 
     expected = compute_update("torch")

@@ -55,17 +55,17 @@ def test_common_file_variants(tmp_path, form):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (format_tsv([HEADER, ROWS[0], ["1", "only one text"]]), "line 3: 2 tab-separated fields where 4"),
-        (format_tsv([HEADER, ["1", "a", "tab", "inside", "entailment"]]), "line 2: 5 tab-separated fields"),
+        (format_tsv([HEADER, ROWS[0], ["1", "only one text"]]), "line 3: 2 field.* where the header has 4"),
+        (format_tsv([HEADER, ["1", "a", "tab", "inside", "entailment"]]), "line 2: 5 field"),
         (format_tsv([HEADER, [*ROWS[0][:3], "maybe"]]), "line 2: 'maybe' is not a label of RTE"),
         (format_tsv([HEADER, [*ROWS[0][:3], "-1"]]), "line 2: '-1' is not a label"),
-        (format_tsv([[*HEADER, "Label"], [*ROWS[0], "0"]]), "line 1: duplicate column name"),
+        (format_tsv([[*HEADER, "Label"], [*ROWS[0], "0"]]), "has several columns named 'label'"),
         (format_tsv([HEADER, *ROWS]).replace("\t", ","), "line 1: no tab-separated header"),
         (format_tsv([HEADER]).encode() + b"0\tcaf\xe9\tb\t0\n", "line 2: this is not UTF-8"),
     ],
 )
 def test_errors_name_the_file_and_line(tmp_path, text, message):
-    with pytest.raises(UserError, match=f"dev.tsv, {message}"):
+    with pytest.raises(UserError, match=f"dev.tsv,? {message}"):
         read_examples(tmp_path, text)
 
 

@@ -1,0 +1,41 @@
+"""Opening a fine-tuned model, whether kept, exported or on the Hub."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..config.schema import Settings
+from ..errors import UserError
+from ..storage.model_sources import resolve_model
+from ..storage.run_directory import RunDirectory
+from .loading import ModelLoader
+from .models import build_task_tokenizer
+from .task_types import FINETUNING_CONFIG_KEY, TASK_TYPES, find_model_type
+from .task_types.base import TaskType
+from .tokenization import TaskTokenizer
+
+
+class TrainedModel(NamedTuple):
+    task_type: TaskType
+    model: Any
+    tokenizer: TaskTokenizer
+    text_columns: list[str] | None  # that it was trained on, if it records them
+
+
+def load_trained_model(settings: Settings) -> TrainedModel:
+    """`task.type` and `task.max_length` override those of the model."""
+    source = resolve_model(settings.checkpoint)
+    if settings.task.type != "auto" or not (source.run or RunDirectory(source.path).glue_directory.exists()):
+        loader = ModelLoader(str(settings.checkpoint), source, settings.trust_remote_code)
+        if type_class := TASK_TYPES.get(settings.task.type) or find_model_type(loader):
+            config = loader.load_config()
+            task_type = type_class.from_model(loader, config)
+            model, new_keys = task_type.load_model(loader, config)
+            if not new_keys:
+                record = getattr(config, FINETUNING_CONFIG_KEY, {})
+                max_length = settings.task.max_length or record.get("max_length")
+                max_length = max_length or type_class.get_default_max_length(loader)
+                tokenizer = build_task_tokenizer(loader, loader.load_tokenizer(), max_length)
+                return TrainedModel(task_type, model, tokenizer, record.get("text_columns"))
+    kept_paths = sorted(Path(str(settings.checkpoint)).expanduser().glob("glue/*/seed*/config.json"))
+    remedy = f"Pass a kept model, such as {kept_paths[0].parent}." if kept_paths else "Fine-tune with glue.keep=true."
+    raise UserError(f"checkpoint={settings.checkpoint} has no trained head. {remedy}")
