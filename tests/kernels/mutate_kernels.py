@@ -13,8 +13,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 TESTS = "tests/kernels/test_indexing.py"
-# Mutations that cannot change a result, as (function, expression), each with the reason.
-EQUIVALENT_MUTATIONS = {}
+# Mutations that cannot change a result, as (function, expression).
+EQUIVALENT_MUTATIONS = {
+    ("compute_normal_distribution", "x < 0"),  # both branches are 0.5 at 0
+}
 
 
 def list_mutations(source):
