@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 NO_DELIMITER = "\x1f"  # for a single column, in which a spreadsheet quotes only its own locale's delimiter
 MAX_TITLE_LINES = 100
 HEAD_CHARACTERS = 2**16
-QUOTING_LOOKAHEAD_CHARACTERS = 2**22
+QUOTING_LOOKAHEAD_CHARACTERS = 2**20
 # A whole cell in quotes. The lookahead may end inside one.
 QUOTED_CELL = re.compile(r'(?<![^\t\r\n]) *+"((?:[^"]++|"")*+)(?:" *+(?![^\t\r\n])|(\Z))')
 

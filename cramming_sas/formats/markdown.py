@@ -15,7 +15,7 @@ INLINE_MARKUP = re.compile(
     r"(?is)<!--|</|<[^>]*(?:=|/>)"
     r"|<(?:[abipqsu]|abbr|big|br|center|cite|code|del|div|em|font|ins|kbd|li|mark|ol|small|span|strong|su[bp]|tt|ul)>"
 )
-BLOCK_SEPARATORS = {
+BLOCK_ENDS = {
     **dict.fromkeys(["Paragraph", "Heading", "CodeBlock", "HtmlBlock", "List", "Table"], "\n\n"),
     **dict.fromkeys(["Item", "TableHead", "TableRow"], "\n"),
     "TableCell": " ",
@@ -34,21 +34,22 @@ def read_sections(text: str) -> Iterator[str]:
         if isinstance(event, str):  # a line break or a rule
             parts.append("\n")
             continue
-        [(kind, value)] = event.items()
-        if kind in ("Text", "Code"):
+        kind, value = event.popitem()
+        if kind == "Text" or kind == "Code":
             parts.append(value)
+        elif kind == "End":
+            if html_lines:
+                parts.append(html.unescape(HTML_MARKUP.sub(" ", "".join(html_lines))))
+                html_lines = []
+            parts.append(BLOCK_ENDS.get(value if isinstance(value, str) else value.popitem()[0], ""))
+        elif kind == "Start" and not isinstance(value, str):
+            if "Heading" in value and value["Heading"]["level"] in ("H1", "H2"):
+                yield "".join(parts)
+                parts = []
+            elif "List" in value or "CodeBlock" in value:  # it may follow an item's text directly
+                parts.append("\n")
         elif kind == "Html":
             html_lines.append(value)
         elif kind == "InlineHtml":
             parts.append(value if not INLINE_MARKUP.match(value) else " " if value.lower().startswith("<br") else "")
-        elif kind in ("Start", "End"):
-            tag = value if isinstance(value, str) else next(iter(value))
-            if kind == "Start" and tag == "Heading" and value[tag]["level"] in ("H1", "H2"):
-                yield "".join(parts)
-                parts = []
-            elif html_lines:
-                parts += [html.unescape(HTML_MARKUP.sub(" ", "".join(html_lines))), "\n\n"]
-                html_lines = []
-            elif tag in BLOCK_SEPARATORS and (kind == "End" or tag in ("List", "CodeBlock")):
-                parts.append(BLOCK_SEPARATORS[tag] if kind == "End" else "\n")
     yield "".join(parts)

@@ -36,7 +36,9 @@ def is_hard_wrapped(head: str) -> bool:
 
 
 def read_lines(file: str, lines: Iterable[str]) -> Iterator[Record]:
-    return (Record(file, n, TEXT_COLUMNS, (line,)) for n, line in enumerate(lines, start=1) if not line.isspace())
+    for number, line in enumerate(lines, start=1):
+        if not line.isspace():  # `Record(...)` would take as long as reading the line
+            yield tuple.__new__(Record, (file, number, TEXT_COLUMNS, (line,), "line"))
 
 
 def read_paragraphs(file: str, lines: Iterable[str], is_wrapped: bool = False) -> Iterator[Record]:

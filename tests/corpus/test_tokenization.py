@@ -16,11 +16,11 @@ from cramming_sas.formats.streams import SourceFile
 
 SEP = 3
 SPECIAL_IDS = {"unk": 1, "sep": SEP}
-SCRIPTS = ["Café déjà vu.", "Привет, мир.", "नमस्ते दुनिया", "ภาษาไทย" * 40, "日本語です", "[MASK] x"]
+SCRIPTS = ["Café déjà vu.", "Привет, мир.", "नमस्ते दुनिया", "ภาษาไทย" * 40, "日本語です", "[MASK] x", "İnce"]
 JOINED_WORDS = ["نامه\u200cای", "نامهای", "ක්\u200dර", "ක්ර", "ᠬᠠᠷ\u180eᠠ", "ᠬᠠᠷᠠ", "ខ្ញុំ\u200bទៅ", "ខ្ញុំទៅ", "\ue001a", "a"]
 edge_case_text = st.lists(
     st.text(
-        st.sampled_from(" \n\t\r\x0b\x00\xa0\u0301\u3000.,'#=\u0338\u200b\u200cA1aeΣé日")
+        st.sampled_from(" \n\t\r\x0b\x00\xa0\u0301\u3000.,'#=\u0338\u200b\u200cA1aeΣé日İ")
         | st.characters(codec="utf-8"),
         max_size=6,
     )
@@ -208,7 +208,7 @@ def test_characters_that_only_start_words_take_one_token_each():
     ("kind", "lowercase", "expected"),
     [
         ("wordpiece", False, "İnce Ilık"),
-        ("wordpiece", None, "i̇nce ilık"),
+        ("wordpiece", None, "ince ilık"),
         ("bpe", None, "İnce Ilık"),
         ("bpe", True, "i̇nce ilık"),
     ],

@@ -9,7 +9,16 @@ import pyarrow.compute as pc
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from ..documents import Document
-from .words import INVISIBLE, LENGTH_LIMIT, MAX_WORD_LENGTH, NON_ASCII, ZERO_WIDTH_SPACE, split_words, to_string_array
+from .words import (
+    DOTTED_CAPITAL_I,
+    INVISIBLE,
+    LENGTH_LIMIT,
+    MAX_WORD_LENGTH,
+    NON_ASCII,
+    ZERO_WIDTH_SPACE,
+    split_words,
+    to_string_array,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -65,13 +74,16 @@ def _build_normalizer(documents: list[Document], ascii_only: bool, lowercase: bo
             strip_accents=True, handle_chinese_chars=False, lowercase=lowercase
         )
         return normalizers.Sequence([normalizers.NFKD(), bert_normalizer, normalizers.Replace(Regex(NON_ASCII), "")])
+    min_count = MIN_SIGNIFICANT_PER_BYTE * sum(map(len, documents))
     count = pc.sum(pc.count_substring_regex(to_string_array(documents), SIGNIFICANT_INVISIBLE)).as_py() or 0
+    has_dotted_i = lowercase and sum(document.count(DOTTED_CAPITAL_I.encode()) for document in documents) > min_count
+    casing = [normalizers.Replace(DOTTED_CAPITAL_I, "i")] if has_dotted_i else []
     cleaning = []
-    if count > MIN_SIGNIFICANT_PER_BYTE * sum(map(len, documents)):
+    if count > min_count:
         cleaning = [normalizers.Replace(ZERO_WIDTH_SPACE, " "), normalizers.Replace(Regex(INVISIBLE), "")]
     # Keep combining marks, which distinguish words in Hindi, Thai and Japanese.
     bert_normalizer = normalizers.BertNormalizer(clean_text=not cleaning, strip_accents=False, lowercase=lowercase)
-    return normalizers.Sequence([normalizers.NFC(), *cleaning, bert_normalizer])
+    return normalizers.Sequence([normalizers.NFC(), *casing, *cleaning, bert_normalizer])
 
 
 def _train_wordpiece(documents: list[Document], size: int, normalizer: normalizers.Normalizer) -> Tokenizer:

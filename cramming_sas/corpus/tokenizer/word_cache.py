@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from .words import (
+    DOTTED_CAPITAL_I,
     INVISIBLE,
     LENGTH_LIMIT,
     MAX_WORD_LENGTH,
@@ -20,7 +21,12 @@ from .words import (
 )
 
 LOCAL_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "StripAccents"}
-LOCAL_PATTERNS = [{"Regex": NON_ASCII}, {"Regex": INVISIBLE}, {"String": ZERO_WIDTH_SPACE}]
+LOCAL_PATTERNS = [
+    {"Regex": NON_ASCII},
+    {"Regex": INVISIBLE},
+    {"String": ZERO_WIDTH_SPACE},
+    {"String": DOTTED_CAPITAL_I},
+]
 WHITESPACE_SPLITTERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
 WORDS_PER_CALL = 256
 WORD_CACHE_SIZE = 500_000

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from ..documents import Document
 
 NON_ASCII = r"[^\x00-\x7F]+"
+DOTTED_CAPITAL_I = "İ"  # Unicode lower-cases it to "i" and a combining dot
 ZERO_WIDTH_SPACE = "\u200b"
 # Control and format characters, except the joiners and the Mongolian vowel separator, which distinguish words.
 INVISIBLE = r"[\p{Cc}\p{Cf}\x{FFFD}&&[^\t\n\r\x{200C}\x{200D}\x{180E}]]"
