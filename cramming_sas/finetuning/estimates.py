@@ -15,6 +15,7 @@ from ..tasks.glue import GLUE_TASKS
 from .data import TaskData, load_tasks, needs_transfer
 from .jobs import list_pending_jobs
 from .sources import is_hub_dataset
+from .task_types.base import DEFAULT_MAX_LENGTH
 
 TASK_RESULT_BYTES = 2 * 10**6  # an upper bound, with test predictions
 GLUE_TOKENS_PER_EXAMPLE = 35
@@ -40,7 +41,7 @@ def measure_tasks(settings: Settings) -> dict[str, TaskSize]:
             example_count = min(GLUE_TASKS[name].split_sizes["train"], glue.max_train_rows or 10**9)
             sizes[name] = TaskSize(glue.source, example_count, min(GLUE_TOKENS_PER_EXAMPLE, glue.max_length))
     if is_hub_dataset(settings.task.train_file or ""):
-        local_settings.task.train_file = None
+        local_settings.task.train_file = local_settings.task.validation_file = None
     if local_settings.glue.tasks or local_settings.task.train_file:
         sizes |= {data.task.name: _measure_task(data, settings) for data in load_tasks(local_settings)}
     return sizes
@@ -51,7 +52,8 @@ def _measure_task(data: TaskData, settings: Settings) -> TaskSize:
     if (examples := data.splits.get("train")) is None:
         return TaskSize(source, 0, 0)
     sample = examples.texts[:: math.ceil(len(examples) / SAMPLE_EXAMPLE_COUNT)]
-    token_counts = [min(sum(map(len, texts)) / TEXT_BYTES_PER_TOKEN, settings.glue.max_length) for texts in sample]
+    max_length = data.max_length or DEFAULT_MAX_LENGTH
+    token_counts = [min(sum(map(len, texts)) / TEXT_BYTES_PER_TOKEN, max_length) for texts in sample]
     return TaskSize(source, len(examples), sum(token_counts) / len(sample))
 
 
