@@ -13,7 +13,7 @@ from ..errors import UserError
 from ..formats.options import FORMATS, parse_file_name
 from ..formats.records import Record
 from ..formats.tables import Table, open_table
-from ..tasks.columns import InputColumns
+from ..tasks.columns import InputColumns, peek_table
 from ..tasks.task import Examples
 from .inference import InferenceRunner, NonFiniteOutputError
 from .sources import build_format_options
@@ -36,7 +36,8 @@ def open_input(path: Path, task: TaskSettings, trained: TrainedModel) -> tuple[T
     own_names = None if task.format == "text" else trained_names
     if trained.text_columns and len(trained.text_columns) == 1 and table.has_column(trained.text_columns[0]):
         own_names = trained.text_columns
-    columns = task_type.find_input_columns(table, task.text_columns or own_names)
+    head, table = peek_table(table)
+    columns = task_type.find_input_columns(table._replace(records=iter(head)), task.text_columns or own_names)
     if trained_names and len(columns.names) != len(trained_names):
         raise UserError(
             f"The model reads {len(trained_names)} text(s), and task.text_columns has {len(columns.names)}."

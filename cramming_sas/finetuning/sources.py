@@ -14,7 +14,7 @@ from ..formats.tables import Table, convert_arrow_batches, open_table
 from ..storage.hub import is_hub_name, translate_hub_errors
 from ..tasks.columns import DEFAULT_TEXT_COLUMN_NAMES, INDEX_COLUMNS, TextColumns
 from ..tasks.glue import GLUE_TASKS
-from ..tasks.labels import FirstLocations, format_label, parse_list_cell
+from ..tasks.labels import FirstLocations, format_label, get_class_name, parse_list_cell
 from ..tasks.readers import ARROW_BATCH_SIZE, MAX_SPLIT_BYTES
 from ..tasks.task import Task
 
@@ -169,12 +169,6 @@ class TaskSource:
         log_skipped_rows(empty_locations, "no text")
         log_skipped_rows(unlabeled_locations, "the label -1")
         return result
-
-
-def get_class_name(value: Any, class_names: Sequence[str], location: str) -> Any:
-    if isinstance(value, int) and value not in range(len(class_names)):
-        raise UserError(f"{location}: {value} is not an index into the {len(class_names)} label names.")
-    return class_names[value] if isinstance(value, int) else value
 
 
 def _parse_flag(value: Any, location: str) -> bool:

@@ -173,7 +173,8 @@ class SasForTokenClassification(SasModelWithHead):
         labels: Tensor | None = None,
         **kwargs: Any,
     ) -> TokenClassifierOutput:
-        output, extras = self.encode(input_ids, attention_mask, inputs_embeds, **kwargs)
+        """The logits at padded positions are undefined."""
+        output, extras = self.encode(input_ids, attention_mask, inputs_embeds, **{"skip_padding": True} | kwargs)
         logits = self.classifier(self.drop(output.last_hidden_state))
         loss = None if labels is None else self.compute_token_loss(logits, labels)
         return TokenClassifierOutput(loss=loss, logits=logits, **extras)

@@ -1,5 +1,6 @@
 """Selecting the text columns of a user's table."""
 
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -57,6 +58,12 @@ class TextColumns(NamedTuple):
 
     def read_example(self, record: Record) -> tuple[tuple[str, ...], Any]:
         return self.read_texts(record), None
+
+
+def peek_table(table: Table) -> tuple[list[Record], Table]:
+    """Return a list of the first record, if there is one, and a table that still has it."""
+    head = list(itertools.islice(table.records, 1))
+    return head, table._replace(records=itertools.chain(head, table.records))
 
 
 def get_text(record: Record, index: int) -> str:

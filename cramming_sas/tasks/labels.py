@@ -53,6 +53,12 @@ def parse_list_cell(value: Any) -> list[Any] | None:
     return [item[1:-1] if item[0] in "'\"" else int(item) for item in re.findall(LIST_ITEM, text)]
 
 
+def get_class_name(value: Any, class_names: Sequence[str], location: str) -> Any:
+    if isinstance(value, int) and value not in range(len(class_names)):
+        raise UserError(f"{location}: {value} is not an index into the {len(class_names)} label names.")
+    return class_names[value] if isinstance(value, int) else value
+
+
 def is_regression(labels: FirstLocations) -> bool:
     """Decide `task.type=auto` for a column that has one label in each row."""
     quantities = [label for label in labels if QUANTITY.fullmatch(label)]

@@ -1,11 +1,15 @@
 """The task types. To add one, subclass `TaskType`, and list it here and in `TaskTypeName`."""
 
+from contextlib import suppress
+
+from ...errors import UserError
 from ...tasks.labels import is_regression
 from ..loading import ModelLoader
 from ..sources import TaskSource
 from .base import TaskType
 from .multi_label import MultiLabel
 from .sequence_classification import Classification, Regression
+from .token_classification import TokenClassification
 
 # The config.json key under which a kept model records its task, text columns, maximum length and scores.
 FINETUNING_CONFIG_KEY = "finetuning_inputs"
@@ -16,6 +20,7 @@ TASK_TYPES: dict[str, type[TaskType]] = {
         Classification,
         Regression,
         MultiLabel,
+        TokenClassification,
     )
 }
 
@@ -27,7 +32,13 @@ def select_task_type(source: TaskSource) -> type[TaskType]:
         return TASK_TYPES[settings.type]
     if settings.label_separator or settings.label_columns:
         return MultiLabel
-    rows = source.labeled_texts[source.split_names[0]]
+    try:
+        rows = source.labeled_texts[source.split_names[0]]
+    except UserError:  # lists of words and lists of spans are neither texts nor labels
+        with suppress(UserError):
+            if TokenClassification.matches_source(source):
+                return TokenClassification
+        raise
     if rows.has_lists and max(rows.count_locations) > 1:
         return MultiLabel
     return Regression if not settings.labels and is_regression(rows.label_locations) else Classification
