@@ -61,9 +61,9 @@ def _make_corruption_error(path: Path, cause: str) -> CorruptFileError:
 
 CORPUS_MANIFEST = DocumentFormat[CorpusManifest]("corpus", 2, migrate_corpus_manifest, ("shards", "sources"))
 CORPUS_SIZE = DocumentFormat[CorpusSize]("corpus_size", 1, required_keys=tuple(CorpusSize.__annotations__))
-CHECKPOINT_MANIFEST = DocumentFormat[CheckpointManifest]("checkpoint", 1)
-RUN_CONFIG = DocumentFormat[JsonObject]("run", 3, migrations.migrate_settings)
-RUN_SUMMARY = DocumentFormat[RunSummary]("summary", 3, migrations.migrate_run_summary, ("status", "data_fingerprint"))
+CHECKPOINT_MANIFEST = DocumentFormat[CheckpointManifest]("checkpoint", 2)
+RUN_CONFIG = DocumentFormat[JsonObject]("run", 4, migrations.migrate_settings)
+RUN_SUMMARY = DocumentFormat[RunSummary]("summary", 4, migrations.migrate_run_summary, ("status", "data_fingerprint"))
 FINETUNING_MANIFEST = DocumentFormat[FinetuningManifest](
     "finetuning", 3, migrations.migrate_finetuning_manifest, ("name", "parameters", "weights", "glue")
 )

@@ -129,7 +129,7 @@ def test_parse_amount(text, amount):
         ("task.name=rte", "not be a GLUE task's"),
         ("task.name=../x", "letters, digits"),
         ("task.text_columns=[a,b,c]", "one or two columns"),
-        ("task.validation_file=dev.csv", "require task.train_file"),
+        ("task.name=topics", "task.train_file"),
         ("save_every=0tok", "not a number of tokens"),
     ],
 )

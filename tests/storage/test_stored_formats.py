@@ -24,7 +24,7 @@ STORED = Path(__file__).parent.parent / "stored"
 first_version = pytest.mark.parametrize("stored", ["v1"], indirect=True)
 
 
-@pytest.fixture(params=["v1", "v2", "v3"])
+@pytest.fixture(params=["v1", "v2", "v3", "v4"])
 def stored(request, tmp_path, monkeypatch):
     shutil.copytree(STORED / request.param, tmp_path / "stored")
     for unchanged in "corpus", "glue":

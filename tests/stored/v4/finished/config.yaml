@@ -1,0 +1,150 @@
+format: run
+version: 4
+block: sas_p
+block_source: null
+size: tiny
+size_source: null
+recipe: fast
+budget: 3ktok
+seed: 0
+out: finished
+init: null
+checkpoint: null
+blocks:
+- pre_ln
+- parallel
+- v_skipinit
+- sas
+- sas_p
+seeds: null
+tasks: null
+spread: false
+input_file: null
+save_every: 14m
+backend: auto
+compile: 'false'
+precision: fp32
+micro_batch: auto
+trackers: []
+trust_remote_code: false
+quantize: null
+push: null
+private: true
+model:
+  block: sas_p
+  code_hash: null
+  block_options: {}
+  layers: 2
+  width: 8
+  heads: 2
+  vocab_size: 128
+  positions: rotary
+  rotary_base: 100000.0
+  neighbours: 2
+  causal: false
+  mlp: gated_gelu
+  mlp_width: null
+  qk_norm: false
+  norm: layer
+  norm_eps: 1.0e-12
+  embedding_norm: true
+  mixing: null
+  values: null
+  first_values: null
+  projection: null
+  matrix_alpha: 1.0
+  matrix_beta: 1.0
+  train_matrix_gains: true
+  alpha_sa: null
+  alpha_ff: null
+  beta_sa: null
+  beta_ff: null
+  train_betas: null
+data:
+  preset: text
+  source: corpus
+  weights: null
+  subset: null
+  files: null
+  column: text
+  format: auto
+  column_names: null
+  header_line: null
+  delimiter: null
+  quoting: auto
+  sample_by: auto
+  tokens: null
+  vocabulary: wordpiece
+  lowercase: null
+  tokenizer: null
+  tokenizer_folder: ''
+  row_length: 16
+  ascii: false
+  filter: false
+  filter_cutoff: 0.289
+  curriculum: false
+  sample_bytes: 50000000
+  validation_rows: 8
+train:
+  lr: 0.005
+  lr_start: 0.0
+  lr_peak_at: 0.02
+  lr_hold: 0.25
+  muon_factor: 2.2
+  muon_iterations: 5
+  betas:
+  - 0.9
+  - 0.98
+  eps: 1.0e-06
+  weight_decay: 0.1
+  clip: 0.5
+  mask_rate: 0.3
+  detection_weight: 0.0
+  batch_size: 8
+  batch_step: 4
+  batch_full_at: 0.3
+glue:
+  source: glue
+  tasks:
+  - stsb
+  seeds:
+  - 0
+  protocol: cramming
+  search_lrs: null
+  search_epochs: null
+  epochs: 1
+  label_order: null
+  batch_size: 32
+  lr: 0.001
+  warmup: 0.1
+  betas:
+  - 0.9
+  - 0.98
+  eps: 1.0e-06
+  weight_decay: 0.0
+  dropout: 0.1
+  pooling: mean
+  max_length: 128
+  max_train_rows: null
+  keep: false
+  test: false
+task:
+  name: null
+  type: auto
+  train_file: null
+  validation_file: null
+  subset: null
+  format: auto
+  column_names: null
+  header_line: null
+  delimiter: null
+  quoting: auto
+  text_columns: null
+  label_column: label
+  label_separator: null
+  label_columns: null
+  labels: null
+  metric: null
+  max_length: null
+  validation_fraction: 0.1
+  split_seed: 0
