@@ -37,9 +37,15 @@ def infer_schema(columns: list[str], batches: Iterable[Rows]) -> pa.Schema:
     for batch in batches:
         for index, values in enumerate(zip(*batch, strict=True)):
             with _translate_type_errors(f"The column '{columns[index]}'"):
-                schemas = [pa.schema([field]) for field in (fields[index], (columns[index], pa.array(values).type))]
+                schemas = [pa.schema([field]) for field in (fields[index], (columns[index], _infer_type(values)))]
                 fields[index] = pa.unify_schemas(schemas, promote_options="permissive").field(0)
     return pa.schema(field.with_type(pa.string()) if pa.types.is_null(field.type) else field for field in fields)
+
+
+def _infer_type(values: Sequence[Any]) -> pa.DataType:
+    if {bool, float} <= set(map(type, values)):  # pyarrow would convert true to 1.0
+        raise pa.ArrowTypeError("it has both booleans and numbers")
+    return pa.array(values).type
 
 
 def write_table(path: Path, suffix: str, schema: pa.Schema, batches: Iterable[Rows]) -> None:
@@ -58,7 +64,17 @@ def write_table(path: Path, suffix: str, schema: pa.Schema, batches: Iterable[Ro
             return
         writer = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",")
         writer.writerow(map(_format_cell, schema.names))
-        writer.writerows(map(_format_cell, row) for row in rows)
+        escaped_count = 0
+        for row in rows:
+            writer.writerow(cells := list(map(_format_cell, row)))
+            escaped_count += sum(
+                isinstance(value, str) and value != cell for value, cell in zip(row, cells, strict=True)
+            )
+    if escaped_count:
+        logger.info(
+            "%d cell(s) look like a formula, and got a leading apostrophe. JSON Lines keeps them as they are.",
+            escaped_count,
+        )
 
 
 @contextmanager

@@ -1,14 +1,17 @@
 import csv
 import json
+import resource
 from random import Random
 
 import pyarrow.parquet as pq
 import pytest
 import transformers
 
-from cramming_sas import UserError, cli, finetune, load_settings, predict, table
+from cramming_sas import UserError, cli, evaluate, finetune, load_settings, predict, table
 from cramming_sas.demo.generator import generate_sentence
-from tests.helpers import make_small_bert_config, read_json
+from cramming_sas.finetuning.models import ModelFactory
+from cramming_sas.tasks.writers import write_table
+from tests.helpers import make_small_bert_config, read_json, write_jsonl
 
 MOODS = "Bad mood", "Good"
 
@@ -114,3 +117,85 @@ def test_third_party_model_regresses_on_a_target_of_any_scale(tokenizer, tmp_pat
     rows = read_csv(run_predict(out / "glue/prices/seed0", examples))
     errors = sorted(abs(float(row["prediction"]) - float(row["mood"])) for row in rows)
     assert errors[len(errors) // 2] < 2000 and "probability" not in rows[0]
+
+
+def test_unreadable_texts_get_no_prediction_and_truncation_is_counted(kept_model, tmp_path, caplog):
+    write_jsonl(tmp_path / "in.jsonl", ["a goat", " ", "ακσκι, τγνττ.", "goat " * 600], "Review text")
+    output = read_csv(run_predict(kept_model, tmp_path / "in.jsonl", f"out={tmp_path / 'o.csv'}"))
+    assert [bool(row["prediction"] or row["probability"]) for row in output] == [True, False, False, True]
+    assert "2 row(s) have no prediction" in caplog.text and "Truncated 1 of 4" in caplog.text
+
+
+def test_output_that_appears_meanwhile_is_not_overwritten(kept_model, tmp_path, monkeypatch):
+    def write_both_tables(path, *arguments):
+        (tmp_path / "in-predicted.csv").write_text("other")
+        write_table(path, *arguments)
+
+    monkeypatch.setattr("cramming_sas.commands.predict.write_table", write_both_tables)
+    with pytest.raises(UserError, match="nothing is overwritten"):
+        run_predict(kept_model, write_examples(tmp_path / "in.csv", 3))
+    assert (tmp_path / "in-predicted.csv").read_text() == "other"
+
+
+def test_evaluate_takes_the_task_from_the_model(kept_model, tmp_path):
+    path = write_examples(tmp_path / "test.csv", 20, ("bad mood", "bad mood"), seed=1)
+    task = f"task.validation_file={path}", "task.label_column=mood"
+    result = read_json(
+        evaluate(load_settings(f"checkpoint={kept_model}", *task, f"out={tmp_path}")) / "glue/test/seed0.json"
+    )
+    assert result["definition"]["labels"] == list(MOODS) and result["data"]["rows"] == {"validation": 20}
+    assert result["metrics"]["validation"]["accuracy"] == pytest.approx(0.5, abs=0.1)
+
+
+def test_task_in_an_unknown_script_is_rejected(finished_run, tmp_path):
+    (tmp_path / "t.csv").write_text("Review text,mood\n" + "".join(f"{'α' * n} β,{n % 2}\n" for n in range(1, 30)))
+    with pytest.raises(UserError, match=r"100% of the tokens .* are \[UNK\]"):
+        run_finetune(finished_run, tmp_path / "t.csv", tmp_path / "out")
+
+
+def test_default_length_covers_the_texts_and_a_lower_one_is_counted(finished_run, tmp_path, caplog):
+    (tmp_path / "t.csv").write_text("Review text,mood\n" + "".join(f"{'goat ' * n},{n % 2}\n" for n in range(130, 150)))
+    arguments = finished_run, tmp_path / "t.csv"
+    assert "truncated_rows" not in read_json(
+        run_finetune(*arguments, tmp_path / "a", "glue.epochs=1") / "glue/t/seed0.json"
+    )
+    result = read_json(
+        run_finetune(*arguments, tmp_path / "b", "glue.epochs=1", "glue.max_length=128") / "glue/t/seed0.json"
+    )
+    assert result["truncated_rows"] == {"train": 18, "validation": 2} and "truncated 18 of 18" in caplog.text
+    with pytest.raises(UserError, match=r"Set task\.max_length=128"):
+        run_finetune(*arguments, tmp_path / "b", "glue.epochs=1")
+
+
+def test_task_files_have_their_own_hyperparameters(finished_run, tmp_path):
+    write_examples(tmp_path / "moods.csv", 40)
+    for name, epochs in ("a", 1), ("b", 2):
+        (tmp_path / f"{name}.yaml").write_text(
+            f"train_file: moods.csv\nlabel_column: mood\nglue: {{epochs: {epochs}}}\n"
+        )
+    tasks = f"tasks=[{tmp_path / 'a.yaml'},{tmp_path / 'b.yaml'}]"
+    for _ in range(2):
+        finetune(
+            load_settings(f"checkpoint={finished_run}", tasks, f"out={tmp_path}", "glue.seeds=[0]", "compile=false")
+        )
+    assert [read_json(tmp_path / f"glue/{name}/seed0.json")["settings"]["epochs"] for name in "ab"] == [1, 2]
+    assert len(json.loads(table(tmp_path, "json"))) == 1
+
+
+def test_full_disk_while_keeping_a_model_is_a_user_error(finished_run, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    arguments = finished_run, write_examples(tmp_path / "t.csv", 40), tmp_path, "glue.epochs=1"
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="Free disk space"):
+        save_model = ModelFactory.save_model
+
+        def save_model_under_limit(*arguments):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+            try:
+                save_model(*arguments)
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+        patch.setattr(ModelFactory, "save_model", save_model_under_limit)
+        run_finetune(*arguments)
+    directory = run_finetune(*arguments) / "glue/t/seed0"
+    assert (directory / "model.safetensors").stat().st_mode == (directory / "config.json").stat().st_mode

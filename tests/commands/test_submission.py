@@ -2,11 +2,13 @@
 
 import shutil
 import zipfile
+from unittest.mock import Mock
 
 import pytest
 import transformers
 
 from cramming_sas import UserError, finetune, load_settings, submission
+from cramming_sas.finetuning import jobs, trainer
 from cramming_sas.tasks.glue import GLUE_TASKS
 from cramming_sas.tasks.readers import read_split, read_test_splits
 from tests.helpers import read_json
@@ -71,13 +73,19 @@ def test_kept_model_answers_with_label_names(run_finetune, source):
     assert [answer["label"] for answer in answers] == [["negative", "positive"][number] for number in predictions]
 
 
-@pytest.mark.parametrize("argument", ["glue.keep=true", "glue.test=true"])
-def test_keep_or_test_after_scoring_is_rejected(run_finetune, argument):
-    out = run_finetune("glue.tasks=[rte]")
-    with pytest.raises(UserError, match=argument):
-        run_finetune("glue.tasks=[rte]", argument)
+@pytest.mark.parametrize(("order", "training_counts"), [(("keep", "test"), [1, 0]), (("test", "keep"), [1, 1])])
+def test_keep_and_test_can_be_added_later(run_finetune, monkeypatch, order, training_counts):
+    out = run_finetune("glue.tasks=[stsb]")
     with pytest.raises(UserError, match="no test predictions"):
         submission(out)
+    before = read_json(out / "glue/stsb/seed0.json")
+    for count, expected in enumerate([*training_counts, 0], start=1):
+        monkeypatch.setattr(jobs, "train_model", train := Mock(wraps=trainer.train_model))
+        run_finetune("glue.tasks=[stsb]", *(f"glue.{name}=true" for name in order[:count]))
+        assert train.call_count == expected
+    after = read_json(out / "glue/stsb/seed0.json")
+    assert after["predictions"].pop("test") == pytest.approx(before["predictions"]["validation"], abs=0.02)
+    assert after == before and (out / "glue/stsb/seed0/model.safetensors").exists()
 
 
 def test_real_test_files(test_data_directory):

@@ -92,6 +92,11 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path, texts, delimiter):
         ("1.0 0 1", {}, ("0", "1"), [1, 0, 1]),
         ("1 2.5 \u22123e2", {}, (), [1, 2.5, -300]),
         ("1,5 2,125 3", {"type": "regression"}, (), [1.5, 2.125, 3]),
+        ("1,200.25 3 1,000", {}, (), [1200.25, 3, 1000]),
+        ("250.0 250.00", {"type": "classification"}, ("250.0", "250.00"), [0, 1]),
+        ("1.0 2.0", {"labels": ["1.0", "2.0"]}, ("1.0", "2.0"), [0, 1]),
+        ("-1 1", {}, ("-1", "1"), [0, 1]),
+        ("0 -1 1 -", {"labels": ["0", "1"]}, ("0", "1"), [0, 1]),
         ("1 5 3", {"type": "regression"}, (), [1, 5, 3]),
         ("Yes no yes", {"labels": ["yes", "no"]}, ("yes", "no"), [0, 1, 0]),
     ],
@@ -117,6 +122,13 @@ def test_labels_are_classes_or_a_target(tmp_path, labels, values, classes, expec
         ("t.csv", "a,b,c,label\n1,2,3,x\n", "Set task.text_columns"),
         ("t.csv", "text,label,label\na,x,y\n", "2 columns named 'label'"),
         ("t.csv", "text,label\n", "has no examples"),
+        ("t.csv", 'text,label\na,3\nb,"8,20"\n', "line 3: '8,20' may be one number or several labels"),
+        ("t.csv", "text,label\na,250.0\nb,250.00\n", "line 3: .* or zeros"),
+        ("t.csv", "text,label\na,$1.50\nb,$2.25\n", "line 2: .* is not a number"),
+        ("t.csv", "text,label\na,0\nb,1\nc,-1\n", r"line 4: .* unlabeled .* task.labels=\[0,1\]"),
+        ("t.csv", "text,label\na,x\nb,y\nc,-\n", "line 4: .* unlabeled"),
+        ("t.csv", "text,label\na,x#y\nb,y#x\n", "line 3: .* task.label_separator='#'"),
+        ("t.csv", "ticket_id,label,content\n1,x,a\n", "Set task.text_columns"),
         ("t.csv", "", "is empty"),
         ("t.csv", "text,label\na,x\nb,x\n", "Every example .* has the label 'x'"),
         ("t.jsonl", '{"text": "a", "label": 1}\n{"text": "b"', "line 2: not one JSON object"),
@@ -164,3 +176,38 @@ def test_split_ignores_the_unicode_normal_form():
         return split_examples(examples, 0.25, 0, is_stratified=False)[1].labels
 
     assert list_held_out("caf\u00e9") == list_held_out("cafe\u0301")
+
+
+def test_validation_texts_are_dropped_from_training(tmp_path):
+    (tmp_path / "train.csv").write_text("text,label\nA  goat,x\nhen,y\ncow,x\n")
+    (tmp_path / "dev.csv").write_text("text,label\na goat,x\npig,y\n")
+    settings = TaskSettings(train_file=str(tmp_path / "train.csv"), validation_file=str(tmp_path / "dev.csv"))
+    _, splits, leaked_count = load_user_task(settings)
+    assert (splits["train"].texts, len(splits["validation"]), leaked_count) == ([("hen",), ("cow",)], 2, 1)
+
+
+def test_copies_in_another_case_or_spacing_stay_on_one_side():
+    texts = [(template.format(index),) for index in range(30) for template in ("goat {} .", "Goat  {}.")]
+    train, validation = split_examples(Examples(texts, [index // 2 for index in range(60)]), 0.5, 0, False)
+    assert len(validation) == 30 and not set(train.labels) & set(validation.labels)
+
+
+def test_unlabeled_rows_of_a_class_label_column_are_skipped(tmp_path, caplog):
+    features = {"label": {"_type": "ClassLabel", "names": ["no", "yes"]}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(pa.table({"text": list("abc"), "label": [1, -1, 0]}, metadata=metadata), tmp_path / "t.parquet")
+    task, splits = load_task(tmp_path, (tmp_path / "t.parquet").read_bytes(), "t.parquet")
+    assert (task.labels, splits["train"].labels) == (("no", "yes"), [1, 0]) and "Skipped 1 row" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "values"),
+    [
+        ("t.tsv", "x\tgoat\ny\then\n", {"column_names": ["label", "text"]}),
+        ("t.txt", "__label__x goat\n__label__y hen\n", {"format": "fasttext"}),
+        ("t.json", '[{"text": "goat", "label": ["x"]},\n{"text": "hen", "label": ["y"]}]', {}),
+    ],
+)
+def test_headerless_fasttext_and_one_element_lists(tmp_path, name, text, values):
+    task, splits = load_task(tmp_path, text, name, **values)
+    assert (task.type, task.labels, splits["train"].texts) == ("classification", ("x", "y"), [("goat",), ("hen",)])
