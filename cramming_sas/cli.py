@@ -169,10 +169,10 @@ COMMANDS = {
         _REJECT_PUSH,
     ),
     "export": Command(
-        "write a run or a checkpoint as a model directory with a model card",
+        "write a run, a checkpoint or a fine-tuned model with a model card, also as ONNX",
         "checkpoint=runs/sas out=my-model",
         lambda args: api.export(api.load_settings(*args.arguments)),
-        "checkpoint out format quantize push private trust_remote_code",
+        "checkpoint out format quantize input_file task.type task.text_columns push private trust_remote_code",
     ),
     "submission": Command(
         "zip a run's test-set predictions for the GLUE server",

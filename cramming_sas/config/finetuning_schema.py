@@ -91,7 +91,8 @@ class TaskSettings(Section):
         None, "Maximum tokens per example; null: a `glue.max_length` that you set, or up to 512", 8, 2**14
     )
     validation_fraction: float = setting(0.1, "Fraction to hold out if there is no validation file", 0.001, 0.9)
-    split_seed: Seed = setting(0, "Seed that selects the held-out examples")
+    split_seed: Seed = setting(0, "Seed that selects the held-out examples, or the sample of minimal pairs")
+    pairs_per_file: int | None = setting(None, "Minimal pairs to sample from each file; null: all", 1, 10**9)
 
     def validate(self) -> None:
         if self.name is not None and (self.name.lower() in GLUE_TASKS or not re.fullmatch(r"\w[\w-]{0,63}", self.name)):
@@ -102,6 +103,8 @@ class TaskSettings(Section):
             raise UserError(f"task.text_columns=[{','.join(self.text_columns)}] must have one or two columns.")
         if self.name and not (self.train_file or self.validation_file):
             raise UserError("task.name requires task.train_file or task.validation_file.")
+        if self.pairs_per_file and self.type != "minimal_pairs" and (self.train_file or self.validation_file):
+            raise UserError("task.pairs_per_file requires task.type=minimal_pairs.")
         if self.labels and self.type == "regression":
             raise UserError("task.labels lists classes, so task.type must not be regression.")
         if (self.label_separator or self.label_columns) and self.type not in ("auto", "multi_label"):

@@ -110,7 +110,7 @@ def load_user_task(settings: TaskSettings) -> UserTask:
             splits["train"], settings.validation_fraction, settings.split_seed, type_class.is_stratified
         )
         splits = dict(zip(("train", "validation"), pair, strict=True))
-    elif "train" in splits:
+    if "train" in splits:
         train = type_class(task).remove_leaks(splits["train"], splits["validation"])
         if not train:
             raise UserError(

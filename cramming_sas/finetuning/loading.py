@@ -3,14 +3,17 @@
 import functools
 import sys
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from .. import model as sas_models
+from ..deployment.onnx_model import ONNX_CONFIG_KEY
 from ..errors import UserError
 from ..model import SasConfig
 from ..model.configuration import MODEL_CLASSES
@@ -70,8 +73,16 @@ class ModelLoader:
         """Return whether the model was saved from a class whose name ends in `suffix`."""
         return any(name.endswith(suffix) for name in self.load_config().architectures or [])
 
+    def find_file(self, name: str) -> Path | None:
+        """Return the local path of one of the model's files, which is downloaded if the model is on the Hub."""
+        with translate_load_errors(self.name):
+            path = cached_file(str(self.source.config_directory), name, _raise_exceptions_for_missing_entries=False)
+        return Path(path) if path else None
+
     def load_model(self, config: Any, auto_class: str) -> tuple[PreTrainedModel, set[str]]:
         """Return the model of transformers' `auto_class`, and the keys of its newly initialized weights."""
+        if hasattr(config, ONNX_CONFIG_KEY):
+            raise UserError(f"{self.name} is an ONNX graph, which only predict runs. Pass the model that it came from.")
         # transformers would print its loading report for every seed. The report is checked below.
         verbosity = transformers_logging.get_verbosity()
         transformers_logging.set_verbosity_error()

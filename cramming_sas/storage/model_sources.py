@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from ..errors import UserError
-from .documents import CHECKPOINT_MANIFEST, RUN_SUMMARY
+from .documents import CHECKPOINT_MANIFEST, RUN_SUMMARY, TASK_RESULT
 from .files import compute_sha256, describe_checksum_mismatch, lock_directory, write_atomically
 from .hub import is_hub_name
-from .result_schemas import ResultSummary, RunOrigin
+from .result_schemas import ResultSummary, TaskResult
 from .run_directory import CHECKPOINT_MANIFEST_FILE, RunDirectory
 from .schemas import JsonObject
 
@@ -127,15 +127,11 @@ def convert_checkpoint(checkpoint: Path, target: Path) -> ModelSource:
     return resolve_local_model(str(target), "checkpoint")
 
 
-def describe_origin(init: str | None) -> RunOrigin | None:
-    """Return the name of the model that a run continues, and the tokens that it has read, if they are recorded."""
-    if not init:
-        return None
-    source = resolve_local_model(init, "init")
-    tokens = (
-        count_all_tokens(source.summary) if source.summary else read_model_config(source.path).get("trained_tokens")
-    )
-    return RunOrigin(name=(source.run.path if source.run else source.path).resolve().name, tokens=tokens)
+def read_kept_result(source: ModelSource) -> TaskResult | None:
+    """Return the result of a fine-tuned model that is still in its results directory."""
+    path = source.path.resolve()
+    result_path = path.with_name(f"{path.name}.json")
+    return TASK_RESULT.read(result_path) if result_path.match("glue/*/seed*.json") and result_path.exists() else None
 
 
 def count_all_tokens(summary: ResultSummary) -> int | None:

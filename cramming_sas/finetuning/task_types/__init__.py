@@ -7,6 +7,8 @@ from ...tasks.labels import is_regression
 from ..loading import ModelLoader
 from ..sources import TaskSource
 from .base import TaskType
+from .embedding import Embedding
+from .minimal_pairs import MinimalPairs
 from .multi_label import MultiLabel
 from .sequence_classification import Classification, Regression
 from .token_classification import TokenClassification
@@ -21,6 +23,8 @@ TASK_TYPES: dict[str, type[TaskType]] = {
         Regression,
         MultiLabel,
         TokenClassification,
+        Embedding,
+        MinimalPairs,
     )
 }
 

@@ -46,6 +46,9 @@ class TaskType:
     is_trainable: ClassVar[bool] = True
     has_fixed_text_columns: ClassVar[bool] = False  # a trained model needs the columns that it was trained on
     default_input_columns: ClassVar[tuple[str, ...]] = DEFAULT_TEXT_COLUMN_NAMES  # by which `predict` finds the header
+    pipeline_tag: ClassVar[str] = "text-classification"  # the Hub's name for the task
+    output_name: ClassVar[str] = "logits"  # of `compute_outputs` in an exported graph
+    agreement_measure: ClassVar[str] = "equal labels"  # what `measure_agreement` returns
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -140,6 +143,10 @@ class TaskType:
 
     def score_split(self, split: TokenizedSplit, runner: "InferenceRunner") -> SplitScore:
         raise NotImplementedError
+
+    def measure_agreement(self, expected: Tensor, actual: Tensor) -> float:
+        """Compare two models' outputs for the same inputs. 1 means that they make the same predictions."""
+        return float((expected.argmax(1) == actual.argmax(1)).double().mean())
 
     def find_input_columns(self, table: Table, names: list[str] | None) -> InputColumns:
         """Select the columns that `predict` reads. `names` are `task.text_columns`, or those that the model records."""

@@ -34,6 +34,7 @@ class MultiLabel(PooledHeadType):
 
     name = "multi_label"
     problem_type = "multi_label_classification"
+    agreement_measure = "equal label sets"
     metrics = "macro_f1", "micro_f1", "accuracy"
 
     @classmethod
@@ -80,6 +81,9 @@ class MultiLabel(PooledHeadType):
         return SplitScore(
             metrics, [np.flatnonzero(row).tolist() for row in predicted], (predicted == predicted[0]).all()
         )
+
+    def measure_agreement(self, expected: Tensor, actual: Tensor) -> float:
+        return float(((expected > 0) == (actual > 0)).all(1).double().mean())
 
     def get_output_schema(self, columns: InputColumns) -> pa.Schema:
         probabilities = pa.struct(dict.fromkeys(self.task.labels, pa.float64()))

@@ -142,6 +142,7 @@ class Classification(SingleLabelType):
 class Regression(SingleLabelType):
     name = "regression"
     problem_type = "regression"
+    agreement_measure = "correlation"
     metrics = "pearson", "spearmanr"
 
     @classmethod
@@ -185,6 +186,9 @@ class Regression(SingleLabelType):
 
     def score_split(self, split: TokenizedSplit, runner: "InferenceRunner") -> SplitScore:
         return self._score_predictions(runner.compute_outputs(split.sequences)[:, 0].tolist(), split)
+
+    def measure_agreement(self, expected: Tensor, actual: Tensor) -> float:
+        return float(torch.cat([expected, actual], 1).double().T.corrcoef()[0, 1])
 
     def get_output_schema(self, columns: InputColumns) -> pa.Schema:
         return pa.schema({"prediction": pa.float64()})

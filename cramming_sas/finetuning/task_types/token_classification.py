@@ -60,6 +60,8 @@ class TokenClassification(LabeledHeadType):
     name = "token_classification"
     auto_class = "AutoModelForTokenClassification"
     has_token_outputs = True
+    pipeline_tag = "token-classification"
+    agreement_measure = "tokens with equal tags"
     default_input_columns = "text", *annotations.WORD_COLUMNS
     metrics = "span_f1", "span_precision", "span_recall"
 
