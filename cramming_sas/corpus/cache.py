@@ -4,6 +4,9 @@ import itertools
 import json
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +52,8 @@ CACHE_KEY_SETTINGS: JsonObject = {
     "validation_rows": 512,
 }
 
+_identities = ContextVar[dict[str, list[Any]]]("identities")
+
 
 def compute_cache_key(settings: Settings, version: int = KEY_VERSION) -> str:
     """Hash everything that determines the corpus's contents. Local files are identified by content, not by path."""
@@ -92,7 +97,25 @@ def _replace_stale_key(settings: Settings, key: str) -> str:
     return new_key if any(has_new_reading(file, settings.data) for file in files) else key
 
 
+@contextmanager
+def reuse_file_listings() -> Iterator[None]:
+    """List each local source only once inside the block, which must not build a corpus: the files may change."""
+    token = _identities.set(_identities.get({}))
+    try:
+        yield
+    finally:
+        _identities.reset(token)
+
+
 def _identify_files(source: str, data: DataSettings, version: int) -> list[Any]:
+    identities = _identities.get({})
+    key = repr([source, version, data.preset, data.files, *(getattr(data, name) for name in READER_SETTINGS)])
+    if key not in identities:
+        identities[key] = _hash_files(source, data, version)
+    return identities[key]
+
+
+def _hash_files(source: str, data: DataSettings, version: int) -> list[Any]:
     """Return each file's format and checksum. They are stored until any file's metadata changes."""
     if version == 1:
         return [(suffixes, compute_cached_sha256(path)) for suffixes, path in list_version1_files(source, data)]

@@ -10,7 +10,14 @@ import numpy as np
 from ..config.data_schema import DataSettings
 from ..formats.options import FormatOptions, parse_file_name
 from ..formats.reader import FileReader
-from ..formats.records import FormatError, NoDocumentsError, Record, format_columns, match_columns
+from ..formats.records import (
+    FormatError,
+    NoDocumentsError,
+    Record,
+    format_columns,
+    match_columns,
+    normalize_column_name,
+)
 from ..formats.streams import SourceFile
 
 # UTF-8 text, or int32 token ids if the column is TOKEN_COLUMN. An empty or null text is b"".
@@ -135,8 +142,9 @@ class DocumentReader(FileReader):
 
 def _is_table(head: str, column: str) -> bool:
     """Return whether the first line names `column` among others, as in a spreadsheet's "Text" export."""
-    for delimiter in "\t,;|":
-        names = next(csv.reader(head.lstrip().splitlines()[:1], delimiter=delimiter), [])
+    line = "".join(head.lstrip().partition("\n")[0].splitlines()[:1])
+    for delimiter in "\t,;|" if normalize_column_name(column) in normalize_column_name(line) else "":
+        names = next(csv.reader([line], delimiter=delimiter), [])
         is_prose = any((name.startswith(" ") and " " in name.strip()) or name.count(" ") > 2 for name in names)
         if len(names) > 1 and match_columns(names, column) and not is_prose:
             return True
@@ -144,7 +152,7 @@ def _is_table(head: str, column: str) -> bool:
 
 
 def _is_conll(head: str) -> bool:
-    lines = [line for line in head[:8192].splitlines() if line.strip() and not line.startswith("#")]
+    lines = [line for line in head[:8192].splitlines() if line.strip() and not line.startswith("#")][:30]
     return len(lines) > 2 and sum(bool(TAGGED_WORD.fullmatch(line)) for line in lines) > 0.7 * len(lines)
 
 

@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 
 from ..config.data_schema import DataSettings
+from ..errors import UserError
 from ..formats.options import FORMATS, parse_file_name
-from ..formats.streams import SourceFile
+from ..formats.streams import SourceFile, open_file
 from .documents import CODE_EXTENSIONS, DocumentReader
 from .local_files import LocalFiles, probe_file
 from .sources import spread_evenly
@@ -43,10 +44,13 @@ def has_new_reading(file: SourceFile, data: DataSettings) -> bool:
         return True
     if file.is_remote or reader.format not in ("text", "csv"):
         return False
-    if probe_file(reader):
+    if reader.format == "csv":
+        return bool(probe_file(reader) or (reader.header and reader.header.delimiter == "\t"))
+    try:
+        with reader.translate_errors(), open_file(file) as raw:
+            reader.check_head(head := reader.read_head(raw))
+    except UserError:
         return True
-    if reader.header:
-        return reader.header.delimiter == "\t"
     # A first line with the column's name between delimiters made a text file a table.
-    cells = re.split("[\t,;]", reader.head.partition("\n")[0])
+    cells = re.split("[\t,;]", head.partition("\n")[0])
     return len(cells) > 1 and data.column.lower() in [cell.strip('" \r').lower() for cell in cells]

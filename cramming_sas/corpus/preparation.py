@@ -49,6 +49,7 @@ def choose_target_tokens(settings: Settings, read_tokens: float, stored_tokens: 
     return max(tokens, settings.train.batch_size * settings.data.row_length)
 
 
+@cache.reuse_file_listings()
 def list_corpus_targets(runs: list[Settings], tokens_per_second: float | None) -> list[CorpusTarget]:
     """Return each corpus that the runs read, with the most tokens that any of them needs."""
     targets: dict[str, CorpusTarget] = {}

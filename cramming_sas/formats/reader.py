@@ -37,8 +37,7 @@ class FileReader:
         self.only_column = only_column
         self.format = options.select_format(file.url)
         self.codec = parse_file_name(file.url).codec
-        # Reading sets these four. `get_bytes_read` counts the stored bytes that the records so far account for.
-        self.head = ""
+        # Reading sets these three. `get_bytes_read` counts the stored bytes that the records so far account for.
         self.header: Header | None = None
         self.schema: pa.Schema | None = None
         self.get_bytes_read: Callable[[], float] = lambda: 0
@@ -51,7 +50,7 @@ class FileReader:
         with self.translate_errors(), open_file(self.file) as raw:
             if self.format == "parquet":
                 return ArrowReader(self.file.url, raw, is_parquet=True).count_parts()
-            return sys.maxsize if self._has_record_per_line(self._read_head(raw)) else 1
+            return sys.maxsize if self._has_record_per_line(self.read_head(raw)) else 1
 
     def read_records(self, part: int = 0, part_count: int = 1) -> Generator[Record]:
         """The parts, in order, yield each record once. If the format cannot be split, part 0 yields them all.
@@ -68,7 +67,7 @@ class FileReader:
                     position = 0 if reader.parquet else raw.tell()
                     yield record
                 return
-            self.head = head = self._read_head(raw)
+            head = self.read_head(raw)
             self.check_head(head)
             bounds = [0, self.file.size]
             if part_count > 1 and not self.codec and self._has_record_per_line(head):
@@ -105,7 +104,7 @@ class FileReader:
             remedy = "" if isinstance(error, PermissionError) else " If it is truncated or corrupt, download it again."
             raise UserError(f"Cannot read {self.file.url}: {summarize_error(error)}.{remedy}") from error
 
-    def _read_head(self, raw: IO[bytes]) -> str:
+    def read_head(self, raw: IO[bytes]) -> str:
         content = decompress_stream(ByteRange(raw, self.file.size), self.codec).read(HEAD_BYTES)
         return codecs.decode(content, "utf-8-sig", "surrogateescape")
 

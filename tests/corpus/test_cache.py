@@ -90,3 +90,12 @@ def test_corpus_without_shards_is_initialized_again(tmp_path, texts):
     path.write_text(json.dumps(manifest | {"shards": []}))
     (corpus.tokenizer_directory / "tokenizer.json").write_text("{}")
     assert prepare(settings).fingerprint == corpus.fingerprint
+
+
+def test_listing_is_reused_only_inside_the_block(tmp_path):
+    settings = load_settings(f"data.source={write_jsonl(tmp_path / 'a.jsonl', ['one'])}")
+    with cache.reuse_file_listings():
+        key = compute_cache_key(settings)
+        write_jsonl(tmp_path / "a.jsonl", ["other"])
+        assert compute_cache_key(settings) == key
+    assert compute_cache_key(settings) != key
