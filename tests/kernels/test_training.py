@@ -83,8 +83,9 @@ def test_fine_tuning_matches_the_torch_backend(block, config, precision, tokeniz
         torch.manual_seed(0)
         case = Case(block, head_count=1, config=config | {"vocab_size": len(tokenizer), "num_labels": 1})
         model = perturb_weights(SasForSequenceClassification(case.build_config())).to(DEVICE)
-        before, runtime = parameters_to_vector(model.parameters()).detach(), build_runtime(settings)
-        runtime.device.build_grad_scaler = lambda: torch.amp.GradScaler(DEVICE.type, 16, enabled=precision == "fp16")
+        before = parameters_to_vector(model.parameters()).detach()
+        runtime = build_runtime(settings)
+        runtime.device.initial_loss_scale = 16.0
         assert train_model(
             model, Regression(GLUE_TASKS["stsb"]), split, settings.glue, 0, runtime, backend, lambda *_: None
         )

@@ -1,5 +1,7 @@
 """What a CUDA graph captures must not wait for the device or read the host's memory. This checks that on a CPU."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -11,6 +13,7 @@ from cramming_sas.pretraining.train_module import PretrainingStep
 from cramming_sas.runtime.cuda_graphs import CudaGraphRunner
 from cramming_sas.runtime.setup import ExecutionMode, build_runtime
 from tests.helpers import SMALL_RUN_ARGUMENTS
+from tests.kernels.finetuning_steps import TRAINABLE_TYPES, build_finetuning_step
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the real captures")
 
@@ -78,3 +81,17 @@ def test_pretraining_step_can_be_captured(variant, captured_names):
         "finish_gradients",
         "_run_optimizers",
     }
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("type_name", TRAINABLE_TYPES)
+def test_finetuning_step_can_be_captured(type_name, backend, captured_names, monkeypatch):
+    monkeypatch.setattr("cramming_sas.finetuning.backends.CpuDropoutMode", nullcontext)
+    step = build_finetuning_step(type_name)
+    runtime = build_runtime(load_settings("precision=fp32"))
+    with step.open_step(
+        step.model_class(step.config), ExecutionMode(backend, use_cuda_graphs=True), runtime
+    ) as running:
+        for index in range(2):
+            running.run(index, 1e-3)
+    assert captured_names == {"_update_weights"}

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import pickle
 import time
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ from cramming_sas.runtime.setup import EAGER_MODE, ExecutionMode, build_runtime
 from cramming_sas.runtime.step_check import CheckRequest, check_step
 from cramming_sas.runtime.step_comparison import ComparisonResult
 from tests.helpers import SMALL_RUN_ARGUMENTS
+from tests.kernels.cases import DEVICE
+from tests.kernels.finetuning_steps import TRAINABLE_TYPES, build_finetuning_step
 
 KERNELS = ExecutionMode("triton")
 ARGUMENTS = *SMALL_RUN_ARGUMENTS, "model.layers=1", "model.heads=1", "data.row_length=8", "precision=fp16"
@@ -62,6 +65,25 @@ def test_step_with_generator_passes_and_keeps_the_random_state():
     random_state = torch.get_rng_state()
     assert request.compare_steps(request.build_comparison()).error is None
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("type_name", TRAINABLE_TYPES)
+def test_finetuning_step_passes(type_name):
+    request = pickle.loads(pickle.dumps(CheckRequest(build_finetuning_step(type_name), KERNELS, DEVICE, "fp16")))
+    assert request.compare_steps(request.build_comparison()).error is None
+
+
+def test_wrong_dropout_in_finetuning_is_detected(monkeypatch):
+    monkeypatch.setattr(torch, "native_dropout", lambda inputs, *_: (inputs, torch.zeros_like(inputs, dtype=bool)))
+    request = CheckRequest(build_finetuning_step("classification"), KERNELS, DEVICE, "fp16")
+    assert "relative error" in request.compare_steps(request.build_comparison()).error
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [ExecutionMode("triton", False, True), ExecutionMode("torch", True, True)], ids=str)
+def test_finetuning_step_passes_with_graphs_on_a_gpu(mode):
+    step = build_finetuning_step("classification", max_length=128)
+    assert check_step(step, mode, build_runtime(load_settings()).device).error is None
 
 
 def test_wrong_gradient_is_detected(monkeypatch):
