@@ -200,7 +200,7 @@ class TrainModule:
         self.grad_scaler = self.device.build_grad_scaler()
         adjacent_gradients = [group for backend in self.objective.backends for group in backend.adjacent_gradients]
         self.gradient_buffer = GradientBuffer(self.objective.modules.parameters(), adjacent_gradients)
-        self._is_accumulating = False
+        self._is_accumulating: bool = False
         # Steps at a rate of 0 allocate the optimizers' state and graph before the micro-batch size is fitted.
         for _ in range(2 if self.graphs.is_enabled else 1):
             self._apply_gradients(learning_rate=0.0)

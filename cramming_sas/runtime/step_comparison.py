@@ -108,7 +108,7 @@ def perturb_weights(modules: nn.Module, seed: int, scale: float = 1.0) -> None:
     generator = torch.Generator(next(modules.parameters()).device).manual_seed(seed)
     for parameter in modules.parameters():
         std = 0.4 * parameter.shape[1] ** -0.5 if parameter in matrices else 0.07
-        parameter += torch.empty_like(parameter).normal_(0, scale * std, generator=generator)
+        parameter.add_(torch.empty_like(parameter).normal_(0, scale * std, generator=generator))
 
 
 def describe_gradients(gradients: dict[str, Tensor]) -> dict[str, Tensor]:
