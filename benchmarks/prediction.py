@@ -33,7 +33,7 @@ from cramming_sas.tasks.glue import GLUE_TASKS
 from cramming_sas.tasks.readers import read_split
 
 MAX_ROUNDS = 3
-MAX_SECONDS = 40  # after which no further round starts
+MAX_SECONDS = 15  # after which no further round starts
 PIPELINE_BATCH_SIZES = 1, 8, 32
 # So that a random tagger finds an entity in about one word of ten, as in real text.
 OUTSIDE_TAG_BIAS = 0.45

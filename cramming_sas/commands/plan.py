@@ -17,6 +17,7 @@ from ..config.task_files import list_task_settings
 from ..config.units import format_count, format_duration, parse_amount
 from ..config.validation import validate_settings
 from ..console import TextTable, format_text_table
+from ..corpus.cache import reuse_file_listings
 from ..corpus.estimates import (
     DOWNLOAD_BYTES_PER_TOKEN,
     TOKENS_PER_CORE_SECOND,
@@ -140,6 +141,7 @@ def _plan_finetuning(settings: Settings) -> Plan:
     return result
 
 
+@reuse_file_listings()
 def _plan_experiments(experiments: list[Experiment], tokens_per_second: float | None) -> Plan:
     experiments = [
         Experiment(pretraining, [task for each in finetunings for task in list_task_settings(each)])

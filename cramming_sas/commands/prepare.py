@@ -68,7 +68,8 @@ def _build_process_group() -> ProcessGroup:
 
 def _prepare_corpora(runs: list[Settings], tokens_per_second: float | None, group: ProcessGroup) -> list[Corpus]:
     corpora = []
-    targets = group.run_on_main_process(lambda: list_corpus_targets(runs, tokens_per_second))
+    with cache.reuse_file_listings():
+        targets = group.run_on_main_process(lambda: list_corpus_targets(runs, tokens_per_second))
     for run_index, key, target_tokens in targets:
         settings = runs[run_index]
         group.run_on_main_process(functools.partial(_verify_stored_shards, settings, key, target_tokens))
@@ -86,14 +87,11 @@ def _verify_stored_shards(settings: Settings, key: str, target_tokens: int | Non
 
 def _download_model(name: str, trust_remote_code: bool) -> None:
     """Loading the model caches exactly the files that training needs."""
-    from transformers import AutoModel
-
-    from ..finetuning.loading import ModelLoader, translate_load_errors
+    from ..finetuning.loading import ModelLoader
 
     loader = ModelLoader(name, resolve_model(name), trust_remote_code)
     loader.load_tokenizer()
-    with translate_load_errors(name):
-        AutoModel.from_pretrained(name, config=loader.load_config(), trust_remote_code=trust_remote_code)
+    loader.load_model(loader.load_config(), "AutoModelForSequenceClassification")
     logger.info("Model: %s", name)
 
 

@@ -114,6 +114,7 @@ def warn_if_corpus_is_short(read_tokens: float, tokens_per_pass: float, target_t
     )
 
 
+@cache.reuse_file_listings()
 def _group_runs(runs: list[Settings]) -> list[tuple[list[Settings], list[CorpusChoice]]]:
     groups = defaultdict(list)
     for settings in runs:

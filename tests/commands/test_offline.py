@@ -73,7 +73,8 @@ def test_hub_model_continues_pretraining_offline(arguments, hub_model, set_offli
 
 def test_hub_model_and_task_are_fine_tuned_offline(arguments, hub, hub_model, set_offline, tmp_path, empty_cache):
     (tmp_path / "topics").mkdir()
-    (tmp_path / "topics/train.csv").write_text("text,label\n" + "".join(f"the goat {n},{n % 2}\n" for n in range(20)))
+    rows = "".join(f"the{' goat' * count},{count % 2}\n" for count in range(1, 21))
+    (tmp_path / "topics/train.csv").write_text(f"text,label\n{rows}")
     owner = tmp_path.name
     hub.repositories |= {f"{owner}/topics": tmp_path / "topics"}
     arguments = [*arguments, f"checkpoint={hub_model}", f"task.train_file={owner}/topics", "recipe=paper"]

@@ -150,3 +150,12 @@ def test_task_files_are_counted(small_run_arguments, tmp_path):
     tasks = f"tasks=[{tmp_path}/short.yaml,{tmp_path}/long.yaml]"
     result = plan_study(*small_run_arguments, "block=sas", tasks, f"out={tmp_path / 'study'}", tokens_per_second=100)
     assert [line.split()[0] for line in result.data[-2:]] == ["18", "36"] and result.seconds["fine-tuning"] > 0
+
+
+def test_task_that_is_only_scored_adds_no_training_time(small_run_arguments, tmp_path):
+    (tmp_path / "pairs.csv").write_text(
+        "sentence_good,sentence_bad\na goat ran,goat a ran\nthe sea rose,sea the rose\n"
+    )
+    task = "task.type=minimal_pairs", f"task.validation_file={tmp_path / 'pairs.csv'}", "glue.tasks=[]"
+    result = plan_study(*small_run_arguments, "block=sas", *task, f"out={tmp_path / 'study'}", tokens_per_second=100)
+    assert result.seconds["fine-tuning"] == 0
