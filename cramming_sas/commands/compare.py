@@ -34,17 +34,19 @@ def compare(
     experiments = list_experiments(overrides)
     study_directory = get_study_directory(overrides)
     # Imported after the settings are validated, because importing torch takes seconds.
+    from ..corpus.cache import reuse_file_listings
     from ..pretraining.corpus_sizing import size_corpus_for_runs
     from ..runtime.workers import detach_from_process_group, try_lock_run
     from .report import check_report_options, write_report
 
     if is_spread := experiments[0].pretraining.spread:
         detach_from_process_group()
-    task_names = _validate_experiments(experiments)
-    if baseline or metric:
-        blocks = {experiment.pretraining.block for experiment in experiments}
-        check_report_options(study_directory, blocks, task_names, baseline, metric)
-    size_corpus_for_runs([experiment.pretraining for experiment in experiments], tokens_per_second)
+    with reuse_file_listings():
+        task_names = _validate_experiments(experiments)
+        if baseline or metric:
+            blocks = {experiment.pretraining.block for experiment in experiments}
+            check_report_options(study_directory, blocks, task_names, baseline, metric)
+        size_corpus_for_runs([experiment.pretraining for experiment in experiments], tokens_per_second)
     directories = [_get_run(experiment.pretraining).path for experiment in experiments]
     for number, (experiment, directory) in enumerate(zip(experiments, directories, strict=True), start=1):
         with try_lock_run(directory) if is_spread else nullcontext(True) as is_locked:

@@ -10,6 +10,7 @@ from scipy import stats
 
 from ..config.reference import format_value
 from ..console import TextTable
+from .flags import ResultFlag
 from .metric import GLUE, LOSS, Metric
 from .rows import Row
 from .selection import match_baselines
@@ -102,10 +103,11 @@ def _run_test(difference: Difference, row: Row, baseline: Row, metric: Metric) -
     difference.high = high
     difference.p_value = float(test.pvalue)
     is_better = (low > 0) != metric.is_loss
+    winner = row if is_better else baseline
     if low <= 0 <= high:
         difference.verdict = "no clear difference"
-    elif metric.has_constant_predictor(row if is_better else baseline):
-        difference.verdict = "the higher score includes a constant predictor"
+    elif not metric.is_loss and all(ResultFlag.CONSTANT in winner.tasks[name].flags for name in metric.task_names):
+        difference.verdict = "the higher score is a constant predictor's"
     else:
         difference.verdict = "better" if is_better else "worse"
     if PRETRAINING_SEEDS not in (first.unit, second.unit):

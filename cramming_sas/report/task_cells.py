@@ -92,7 +92,8 @@ def _collect_details(results: list[TaskResult]) -> FlagDetails:
     details = {}
     for result in results:
         sizes = result["data"]["rows"]
-        if counts := {split: count for split, count in result.get("truncated_rows", {}).items() if split in sizes}:
+        counts = result.get("truncated_rows", {})
+        if counts := {split: count for split, count in counts.items() if count and split in sizes}:
             parts = (f"{count:,} of {sizes[split]:,} {split}" for split, count in counts.items())
             details[ResultFlag.TRUNCATED] = ", ".join(parts)
         if leaked_count := result.get("leaked_rows"):

@@ -69,7 +69,8 @@ def test_constant_predictor_is_not_better(write_run, tmp_path):
     for seed, score in enumerate(LOW_SCORES):
         write_run(f"a{seed}", [score], "pre_ln", seed=seed)
         write_score(write_run(f"b{seed}", [score], seed=seed), GLUE_TASKS["mrpc"], 0, 0.812, status="constant")
-    assert differences(tmp_path, metric="mrpc")[0].verdict == "the higher score includes a constant predictor"
+    assert differences(tmp_path, metric="mrpc")[0].verdict == "the higher score is a constant predictor's"
+    assert differences(tmp_path)[0].verdict == "better"  # one constant task of eight is only flagged in the table
 
 
 def test_pretraining_seeds_count_once_each(write_run, tmp_path):
