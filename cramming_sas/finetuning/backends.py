@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 # The kernels are compiled once for each length, so a batch's length and token count are rounded up to these.
 FUSED_LENGTH_MULTIPLE = 64
 FUSED_TOKEN_MULTIPLE = 128
+# Our models skip padding in their dense layers, but not in attention.
+SAS_PADDING_COST = 0.2
 
 
 class PaddedInputs(NamedTuple):
@@ -50,9 +52,9 @@ class TorchBackend:
 
     def build_inputs(self, batch: Batch) -> PaddedInputs:
         sequences, targets = batch
-        # Our models skip padding themselves, and on a GPU a second forward pass costs more than the padding.
-        is_whole = self.is_sas_model or self.device.is_cuda
-        parts = [np.arange(len(sequences))] if is_whole else sequences.split_by_length()
+        is_whole = self.device.is_cuda  # there, a second forward pass costs more than the padding
+        padding_cost = SAS_PADDING_COST if self.is_sas_model else 1.0
+        parts = [np.arange(len(sequences))] if is_whole else sequences.split_by_length(padding_cost)
         micro_batches = [build_model_inputs(self.model, sequences.select(part), self.device) for part in parts]
         output_order = None
         if self.task_type.has_token_outputs:

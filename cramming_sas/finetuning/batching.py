@@ -67,10 +67,13 @@ class TokenSequences:
         padded = {name: pad_tokens(torch.from_numpy(v), mask, self.pad_values[name]) for name, v in self.inputs.items()}
         return padded | {"attention_mask": mask.long()}
 
-    def split_by_length(self) -> list[np.ndarray]:
-        """Return the indices of the short and of the long sequences, or of all if that saves little padding."""
+    def split_by_length(self, padding_cost: float = 1.0) -> list[np.ndarray]:
+        """Return the indices of the short and of the long sequences, or of all if that saves little padding.
+
+        `padding_cost` is the time that a padding token takes, relative to a real one.
+        """
         order = np.argsort(self.lengths, kind="stable")
-        saved = np.arange(1, len(order) + 1) * (self.lengths[order[-1]] - self.lengths[order])
+        saved = padding_cost * np.arange(1, len(order) + 1) * (self.lengths[order[-1]] - self.lengths[order])
         return np.split(order, [saved.argmax() + 1]) if saved.max() > MIN_PADDING_SAVED_BY_SPLIT else [order]
 
     def batch_by_length(self, max_token_count: int) -> list[np.ndarray]:
