@@ -22,6 +22,7 @@ import cramming_sas as cs
 from cramming_sas.finetuning.trained_models import load_trained_model
 
 BATCH_SIZES = 8, 32
+COLUMNS = "task.text_columns=[text]"
 
 
 def main(model: str, input_file: str) -> None:
@@ -32,7 +33,9 @@ def main(model: str, input_file: str) -> None:
 
         def run_predict(checkpoint: object) -> None:
             output_path.unlink(missing_ok=True)
-            cs.predict(cs.load_settings(f"checkpoint={checkpoint}", f"input_file={input_file}", f"out={output_path}"))
+            cs.predict(
+                cs.load_settings(f"checkpoint={checkpoint}", f"input_file={input_file}", f"out={output_path}", COLUMNS)
+            )
 
         def run_library(batch_size: int) -> None:
             texts = [json.loads(line)["text"] for line in Path(input_file).read_text().splitlines()]
@@ -47,7 +50,10 @@ def main(model: str, input_file: str) -> None:
             pq.write_table(pa.table({"text": texts, "output": outputs}), output_path)
 
         contenders = {}
-        for variant, arguments in {"int8": ["quantize=int8", f"input_file={input_file}"], "float32": []}.items():
+        for variant, arguments in {
+            "int8": ["quantize=int8", f"input_file={input_file}", COLUMNS],
+            "float32": [],
+        }.items():
             path = cs.export(
                 cs.load_settings(f"checkpoint={model}", f"out={directory / variant}", "format=onnx", *arguments)
             )

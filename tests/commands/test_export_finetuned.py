@@ -113,6 +113,21 @@ def test_another_encoder_exports_int8_embeddings(onnx, tokenizer, tmp_path):
     assert "(mean cosine), on 12 rows" in (graph / "README.md").read_text()
 
 
+def test_graph_predicts_embeddings_from_the_hub(onnx, finished_run, tmp_path, hub):
+    original = export_to(tmp_path / "original", finished_run, "task.type=embedding")
+    export_to(tmp_path / "graph", original, "format=onnx")
+    hub.repositories["generated/graph"] = tmp_path / "graph"
+    actual = [row["embedding"] for row in predict_rows("generated/graph", tmp_path / "actual")]
+    expected = [row["embedding"] for row in predict_rows(original, tmp_path / "expected")]
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+def test_run_without_a_head_exports_its_token_states(onnx, finished_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(export_to(tmp_path / "graph", finished_run, "format=onnx", "quantize=int8"))
+    assert run_card_code(tmp_path / "graph")["last_hidden_state"].shape[::2] == (1, 32)
+    assert "(mean cosine), on 256 random texts" in (tmp_path / "graph/README.md").read_text()
+
+
 def test_graph_that_fits_only_the_traced_shape_is_rejected(onnx, tmp_path):
     def compute_outputs(model, inputs):
         states = model(inputs["input_ids"]) * inputs["attention_mask"][..., None]
