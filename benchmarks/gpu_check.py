@@ -65,7 +65,8 @@ class GpuCheck:
 
         def compile_variants():
             self.run_python("-m", "cramming_sas", "prepare", *self.settings)
-            commands = [["benchmarks/pretraining.py", *shallow, "--variants", each] for each in PRETRAINING_VARIANTS]
+            variants = PRETRAINING_VARIANTS[:1] if self.is_dry_run else PRETRAINING_VARIANTS
+            commands = [["benchmarks/pretraining.py", *shallow, "--variants", each] for each in variants]
             self.map_concurrently(lambda command: self.run_python(*command, is_quiet=True), commands)
 
         tests = "-m", "pytest", "-q", *selection, f"--numprocesses={worker_count}"
