@@ -46,7 +46,7 @@ class JobOutputs(NamedTuple):
 def list_pending_jobs(run: RunDirectory, settings: Settings, tasks: Collection[TaskData] = ()) -> list[Job]:
     """Return the jobs that lack their score, their kept model, or predictions for a split of `tasks`."""
     split_names = {data.task.name: data.splits.keys() - {"train"} for data in tasks}
-    glue_by_task = {}
+    glue_by_task: dict[str, GlueSettings] = {}
     for task_settings in list_task_settings(settings):
         glue_by_task |= dict.fromkeys(task_settings.glue.tasks, task_settings.glue)
         if has_user_task(task_settings):

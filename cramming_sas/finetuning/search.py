@@ -47,7 +47,7 @@ class Search:
         rates = glue.search_lrs or [float(f"{glue.lr * factor:.6g}") for factor in protocols.LEARNING_RATE_FACTORS]
         epoch_choices = glue.search_epochs or protocols.EPOCH_CHOICES.get(task.name, protocols.DEFAULT_EPOCH_CHOICES)
         self.candidates = [Candidate(lr, epochs) for epochs in sorted(epoch_choices) for lr in sorted(rates)]
-        inputs = [get_hyperparameters(glue), self.data.describe_data(), self.metric, weights]
+        inputs: list[object] = [get_hyperparameters(glue), self.data.describe_data(), self.metric, weights]
         if not factory.is_equivalent_length(self.data, glue.max_length):
             inputs.append(factory.build_tokenizer(data).max_length)
         # Named after its inputs, so that the trials of an abandoned search are never reused for another.

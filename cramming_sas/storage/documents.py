@@ -68,7 +68,7 @@ FINETUNING_MANIFEST = DocumentFormat[FinetuningManifest](
     "finetuning", 3, migrations.migrate_finetuning_manifest, ("name", "parameters", "weights", "glue")
 )
 TASK_RESULT = DocumentFormat[TaskResult](
-    "score", 3, migrations.migrate_task_result, ("task", "seed", "status", "data", "metrics", "predictions")
+    "score", 4, migrations.migrate_task_result, ("task", "seed", "status", "data", "metrics", "predictions")
 )
 
 

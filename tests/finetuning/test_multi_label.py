@@ -31,6 +31,10 @@ def test_forms_of_labels_give_the_same_task(tmp_path, name, text, values):
     assert (task.type, task.labels, splits["train"].labels) == ("multi_label", ("a", "b", "c"), [[0, 2], [1], []])
 
 
+def test_vectors_of_two_labels_are_not_ids(tmp_path):
+    assert load_task(tmp_path, format_jsonl([[1, 0], [0, 1]]), "t.jsonl")[1]["train"].labels == [[0], [1]]
+
+
 @pytest.mark.parametrize(
     ("text", "values", "message"),
     [

@@ -129,6 +129,7 @@ def test_labels_are_classes_or_a_target(tmp_path, labels, values, classes, expec
         ("t.csv", "text,label\na,x\nb,y\nc,-\n", "line 4: .* unlabeled"),
         ("t.csv", "text,label\na,x#y\nb,y#x\n", "line 3: .* task.label_separator='#'"),
         ("t.csv", "ticket_id,label,content\n1,x,a\n", "Set task.text_columns"),
+        ("t.csv", "text,label\na,1.5\nb,2\nTotal,3.5\n", "is the total of the others"),
         ("t.csv", "", "is empty"),
         ("t.csv", "text,label\na,x\nb,x\n", "Every example .* has the label 'x'"),
         ("t.jsonl", '{"text": "a", "label": 1}\n{"text": "b"', "line 2: not one JSON object"),

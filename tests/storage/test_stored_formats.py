@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
-from cramming_sas import UserError, finetune, load_settings, prepare, pretrain, table
+from cramming_sas import UserError, finetune, load_settings, predict, prepare, pretrain, table
 from cramming_sas.corpus.cache import compute_cache_key
 from cramming_sas.pretraining.checkpoints import CheckpointManager
 from cramming_sas.pretraining.corpus_sizing import size_corpus_for_runs
@@ -160,3 +160,13 @@ def test_custom_block_with_an_unsaved_tensor_resumes_and_loads(stored):
     config.write_text(config.read_text().replace("linspace(0.5, 1.5, ", "rand("))
     with pytest.raises(UserError, match=r"lack blocks.0.scale, which is random"):
         load_model(config.parent, trust_remote_code=True)
+
+
+@pytest.mark.parametrize("stored", ["v4-tasks"], indirect=True)
+def test_scores_and_kept_model_of_each_task_type_open(stored):
+    expected = read_json(stored / "expected.json")
+    (row,) = json.loads(table("scores", "json"))
+    assert {name: row[name] for name in expected["scores"]} == expected["scores"]
+    output = predict(load_settings("checkpoint=scores/glue/tags/seed0", "input_file=generated-tags.jsonl"))
+    entities = [json.loads(line)["entities"] for line in output.read_text().splitlines()]
+    assert [[entity["text"] for entity in each] for each in entities] == expected["entities"]

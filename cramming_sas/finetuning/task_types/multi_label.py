@@ -21,7 +21,7 @@ from ...tasks.task import Examples, Splits, Task
 from ..batching import Batch, TokenizedSplit
 from ..sources import LabeledTexts, TaskSource
 from .base import SplitScore
-from .sequence_classification import PROBABILITY_DIGITS, PooledHeadType
+from .sequence_classification import PROBABILITY_DIGITS, PooledHeadType, find_output_layer
 
 if TYPE_CHECKING:
     from ..inference import InferenceRunner
@@ -57,7 +57,11 @@ class MultiLabel(PooledHeadType):
 
     @contextmanager
     def prepare_training(self, model: PreTrainedModel, split: TokenizedSplit) -> Iterator[TokenizedSplit]:
+        """A new head starts at the labels' frequencies. Learning those first would saturate its hidden layer."""
         targets = self._build_indicators(split.examples)[:, np.argsort(self.get_output_indices(model))]
+        if (bias := find_output_layer(model).bias) is not None and not bias.any():
+            with torch.no_grad():
+                bias.copy_(torch.from_numpy((targets.sum(0) + 1) / (len(targets) + 2)).logit())
         yield dataclasses.replace(split, targets=torch.from_numpy(targets))
 
     def build_batch(self, split: TokenizedSplit, indices: Any) -> Batch:
@@ -100,9 +104,9 @@ class MultiLabel(PooledHeadType):
 
 
 def _expand_indicator_vectors(rows: LabeledTexts) -> LabeledTexts:
-    """Lists of one length that hold only 0 and 1, and repeat a value, have an entry for each label."""
+    """Lists of one length above 1 that hold only 0 and 1 have an entry for each label."""
     is_binary = rows.label_locations.keys() <= {"0", "1"} and len(rows.count_locations) == 1
-    if not is_binary or all(len(set(labels)) == len(labels) for labels in rows.labels):
+    if not is_binary or max(rows.count_locations) < 2:
         return rows
     ((width, location),) = rows.count_locations.items()
     labels = [tuple(str(index) for index, value in enumerate(vector) if value == "1") for vector in rows.labels]
@@ -115,8 +119,8 @@ def _build_examples(rows: LabeledTexts, labels: list[str]) -> Examples:
     if markers := [label for label, index in indices.items() if index is None]:
         location = rows.label_locations[markers[0]]
         raise UserError(f"{location}: '{markers[0]}' is not a label. Empty the cell if no label applies to the row.")
-    if location := rows.count_locations.get(0):
-        logger.info("%d example(s) have no label, which is valid. The first is %s.", rows.labels.count(()), location)
+    if count := rows.labels.count(()):
+        logger.info("%d example(s) have no label, and are kept as such.", count)
     return Examples(
         rows.texts, [sorted({indices[names.get(label, label)] or 0 for label in row}) for row in rows.labels]
     )

@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -58,6 +60,11 @@ class PooledHeadType(LabeledHeadType):
 
     def compute_packed_outputs(self, model: PreTrainedModel, encoder: "PackedEncoder") -> Tensor:
         return model.classifier(encoder.pool_sequences(model.config.pooling))
+
+
+def find_output_layer(model: PreTrainedModel) -> nn.Linear:
+    *_, layer = (m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features == model.config.num_labels)
+    return layer
 
 
 class SingleLabelType(PooledHeadType):
@@ -150,7 +157,12 @@ class Regression(SingleLabelType):
         return []
 
     def _map_labels(self, rows: LabeledTexts) -> Mapping[str, float | None]:
-        return parse_targets(rows.label_locations)
+        targets = parse_targets(rows.label_locations)
+        if re.fullmatch(r"(grand )?(totals?|sum):?", "".join(rows.texts[-1]), re.IGNORECASE):
+            *others, last = (targets[label] for (label,) in rows.labels)
+            if math.isclose(last, sum(others), rel_tol=1e-3):
+                raise UserError(f"The last row of {self.task.title} is the total of the others, {last:g}. Remove it.")
+        return targets
 
     @classmethod
     def from_model(cls, loader: ModelLoader, config: Any) -> Self:
@@ -171,7 +183,7 @@ class Regression(SingleLabelType):
         if self.task.name in GLUE_TASKS:
             yield dataclasses.replace(split, targets=targets.float())
             return
-        *_, layer = (module for module in model.modules() if isinstance(module, nn.Linear) and module.out_features == 1)
+        layer = find_output_layer(model)
         if layer.bias is None:
             raise UserError(f"{type(model).__name__} has no output bias, which a regression task requires.")
         mean = targets.mean().item()
