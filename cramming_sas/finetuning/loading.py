@@ -1,5 +1,6 @@
 """Loading the tokenizer, config and weights of a model directory or a Hub model."""
 
+import copy
 import functools
 import sys
 from contextlib import AbstractContextManager
@@ -36,6 +37,12 @@ class ModelLoader:
         self.trust_remote_code = trust_remote_code
 
     def load_config(self) -> Any:
+        """Return a copy that the caller may change."""
+        return copy.deepcopy(self._config)
+
+    @functools.cached_property
+    def _config(self) -> Any:
+        """Read once, because each read of a Hub model's config makes requests."""
         path = str(self.source.config_directory)
         with translate_load_errors(self.name):
             if PreTrainedConfig.get_config_dict(path)[0].get("model_type") not in MODEL_TYPES:
