@@ -133,7 +133,7 @@ def _split_rows(
             if '"' in line:
                 ahead = [line, *_read_ahead(stream, QUOTING_LOOKAHEAD_CHARACTERS)]
                 is_quoted = is_header_quoted or _is_quoted(ahead, len(header.names), has_unquoted)
-                if is_quoted is None:
+                if is_quoted is None and not options.prefers_literal_quotes:
                     raise lines.make_error(
                         "the quotes from here on may enclose cells that span lines, or be text. "
                         f"Set {options.section}.quoting=quoted or literal.",

@@ -52,6 +52,7 @@ class FormatOptions:
     header_line: int | None = None
     delimiter: str | None = None
     quoting: Quoting = "auto"
+    prefers_literal_quotes: bool = False  # if both readings hold; for files whose specification has no quoting
     sample_by: SampleBy = "auto"
     on_malformed_row: Callable[[UserError], None] | None = None  # if set, a row of the wrong width is skipped
 

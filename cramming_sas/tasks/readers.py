@@ -117,7 +117,9 @@ def _read_tsv(path: Path, task: Task, split: str) -> Examples:
     errors: list[UserError] = []
     column_names = _list_column_names(task, split)
     known_names = [name for names in column_names for name in names]
-    options = FormatOptions("glue", known_names, delimiter="tab", on_malformed_row=errors.append)
+    options = FormatOptions(
+        "glue", known_names, delimiter="tab", prefers_literal_quotes=True, on_malformed_row=errors.append
+    )
     try:
         table = open_table(path, options)
     except NoDocumentsError as error:

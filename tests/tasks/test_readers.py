@@ -157,3 +157,9 @@ def test_real_stsb_scores_and_real_arrow_files(test_data_directory):
             for s in ("glue", "extra/hf_arrow")
         )
         assert tsvs == arrows
+
+
+def test_glue_quotes_that_could_span_two_rows_are_literal(tmp_path):
+    (tmp_path / "SST-2").mkdir()
+    (tmp_path / "SST-2/train.tsv").write_text('label\tsentence\n1\t"good\n0\tbad"\n')
+    assert read_split(str(tmp_path), GLUE_TASKS["sst2"], "train").texts == [('"good',), ('bad"',)]
