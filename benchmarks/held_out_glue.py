@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 from cramming_sas.tasks.glue import AVERAGED_TASKS
 from cramming_sas.tasks.readers import read_split
 
-MAX_HELD_OUT_COUNT, MAX_HELD_OUT_FRACTION = 1500, 0.2
+MAX_HELD_OUT_COUNT = 1500
+MAX_HELD_OUT_FRACTION = 0.2
 
 
 def main(source, output_directory):

@@ -124,7 +124,8 @@ class Handler(BaseHTTPRequestHandler):
     def send_file(self, path):
         content = path.read_bytes()
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "bytes=0-"))
-        start, end = int(span[1]), int(span[2] or len(content)) + 1
+        start = int(span[1])
+        end = int(span[2] or len(content)) + 1
         if self.command == "GET":
             self.server.downloads.append(path.name)
             if self.server.should_fail(path, start):

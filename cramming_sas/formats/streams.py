@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 
 RETRY_DELAYS_SECONDS = (1, 5, 20, 60, 180)
 # Requests double while reading is sequential: a sample downloads little, and a long read stays under rate limits.
-MIN_REQUEST_BYTES, MAX_REQUEST_BYTES = 2**20, 2**24
+MIN_REQUEST_BYTES = 2**20
+MAX_REQUEST_BYTES = 2**24
 # Short reads keep a decompressor's read-ahead small, so that the file position measures how much text was consumed.
 MAX_READ_BYTES = 2**14
 MAX_ZSTD_WINDOW_LOG = 31  # `zstd --long=31`

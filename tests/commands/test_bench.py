@@ -12,8 +12,12 @@ def test_bench_counts_the_matmuls_that_run(capsys, monkeypatch):
     monkeypatch.setattr(profiling, "CPU_MATMULS", (64, 1))
     assert cli.main(["bench", *SMALL_RUN_ARGUMENTS, "blocks=[pre_ln,sas_p]", "--format", "json"]) == 0
     pre_ln, sas_p = json.loads(capsys.readouterr().out)["blocks"]
-    d, length, mask_rate = 32, 16, 0.25
-    keys_and_values, other_matmuls, head = 2 * d * d, 8 * d * d + 2 * length * d, 400 * d
+    d = 32
+    length = 16
+    mask_rate = 0.25
+    keys_and_values = 2 * d * d
+    other_matmuls = 8 * d * d + 2 * length * d
+    head = 400 * d
     assert pre_ln["flops_per_token"] == 6 * (2 * keys_and_values + (1 + mask_rate) * other_matmuls + mask_rate * head)
     assert pre_ln["relative_to_pre_ln"] == 1 and sas_p["tokens_per_day"] == sas_p["tokens_per_second"] * 86400
     assert sas_p["peak_memory_bytes"] > 16 * 20_000

@@ -150,7 +150,8 @@ def test_trained_head_is_scored_by_its_label_names(run_finetune, tokenizer, tmp_
 
 
 def test_models_own_code_runs_only_on_request(run_finetune, finished_run, tmp_path):
-    directory, marker_file = shutil.copytree(finished_run / "model", tmp_path / "custom"), tmp_path / "ran"
+    directory = shutil.copytree(finished_run / "model", tmp_path / "custom")
+    marker_file = tmp_path / "ran"
     (directory / "config.json").write_text('{"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}')
     (directory / "custom.py").write_text(f"open({str(marker_file)!r}, 'w').close()\n")
     for arguments, runs in ((), False), (("trust_remote_code=true",), True):
@@ -189,10 +190,8 @@ def test_checkpoint_of_an_unfinished_run_keeps_its_block_tokens_and_loss(
     *_, checkpoint, last = sorted(run.glob("checkpoints/step-*"))
     shutil.rmtree(last)
     (run / "summary.json").write_text(json.dumps(read_json(run / "summary.json") | {"status": "unfinished"}))
-    state, arguments = (
-        read_json(checkpoint / "state.json"),
-        (f"glue.source={generated_directory / 'glue'}", "compile=false", *ONE_JOB),
-    )
+    state = read_json(checkpoint / "state.json")
+    arguments = (f"glue.source={generated_directory / 'glue'}", "compile=false", *ONE_JOB)
     out = finetune(load_settings(f"checkpoint={run}", *arguments))
     (row,) = json.loads(table(out, "json"))
     assert (row["model"], row["tokens"]) == (f"SAS-P, step {state['step']}", state["tokens"]) and row["stsb"]

@@ -53,7 +53,8 @@ def kept_model(scored_run):
 
 def test_task_replaces_glue_resumes_and_is_in_the_table(scored_run, finished_run):
     (path,) = scored_run.glob("glue/*/*.json")
-    result, modified_time = read_json(path), path.stat().st_mtime_ns
+    result = read_json(path)
+    modified_time = path.stat().st_mtime_ns
     assert result["definition"]["labels"] == list(MOODS) and sum(result["data"]["rows"].values()) == 400
     run_finetune(finished_run, scored_run.parent / "moods.csv", scored_run)
     assert path.stat().st_mtime_ns == modified_time

@@ -37,7 +37,8 @@ def test_pairs_are_joined_with_special_tokens_and_truncated(tokenizer):
 
 def train_and_predict(model, split, *arguments):
     settings = load_settings("precision=fp32", "compile=false", *arguments)
-    glue, runtime = dataclasses.replace(settings.glue, epochs=2, batch_size=12, lr=1e-3), build_runtime(settings)
+    glue = dataclasses.replace(settings.glue, epochs=2, batch_size=12, lr=1e-3)
+    runtime = build_runtime(settings)
     assert train_model(model.to(runtime.device.torch_device), STSB, split, glue, 0, runtime, "torch", lambda *_: None)
     return InferenceRunner(model, STSB, None, runtime.device).compute_outputs(split.sequences)[:, 0].tolist()
 
@@ -88,7 +89,8 @@ def test_rounding_a_batch_up_changes_no_update(tokenizer, variable_length_split,
 def test_cuda_graph_fine_tuning_matches_eager_launches(
     tokenizer, variable_length_split, monkeypatch, precision, pooling
 ):
-    replays, replay = [], torch.cuda.CUDAGraph.replay
+    replays = []
+    replay = torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph) or id(graph)))
     settings = load_settings(f"precision={precision}", "glue.epochs=12", "glue.batch_size=5", "glue.lr=1e-3")
 
@@ -96,11 +98,13 @@ def test_cuda_graph_fine_tuning_matches_eager_launches(
         torch.manual_seed(0)
         shape = {"vocab_size": len(tokenizer), "num_labels": 1, "num_hidden_layers": 2, "neighbours": 2}
         model = perturb_weights(SasForSequenceClassification(make_small_config(**shape, pooling=pooling))).cuda()
-        runtime, before = build_runtime(settings), torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+        runtime = build_runtime(settings)
+        before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
         runtime.compiler.use_cuda_graphs = replayed
         assert train_model(model, STSB, variable_length_split, settings.glue, 0, runtime, "torch", lambda *_: None)
         return torch.nn.utils.parameters_to_vector(model.parameters()).detach() - before
 
-    eager, replayed = compute_weight_change(False), compute_weight_change(True)
+    eager = compute_weight_change(False)
+    replayed = compute_weight_change(True)
     assert len(replays) > 40 and len(set(replays)) > 1
     assert (replayed - eager).norm() < (1e-3 if precision == "fp32" else 0.03) * eager.norm()

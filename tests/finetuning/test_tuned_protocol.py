@@ -52,7 +52,8 @@ def test_search_resumes_from_its_stored_trials(run_finetune, caplog):
 
 
 def test_protocols_are_separate_rows_and_are_not_tested_against_each_other(run_finetune):
-    tuned, run = run_finetune(*TUNED), run_finetune("glue.epochs=1")
+    tuned = run_finetune(*TUNED)
+    run = run_finetune("glue.epochs=1")
     rows = json.loads(table(run, "json"))
     assert [(row["model"], row["protocol"]) for row in rows] == [("SAS-P", "cramming"), ("SAS-P, tuned", "tuned")]
     scores = [read_json(tuned / f"glue/stsb/seed{seed}.json")["metrics"]["validation"]["spearmanr"] for seed in (1, 2)]

@@ -44,7 +44,8 @@ def instrument_interpreter():
         def access_checked(builder, *args):
             addresses = args[0].data[np.broadcast_to(args[mask_index].data, args[0].data.shape).astype(bool)]
             if addresses.size:
-                first, last = int(addresses.min()), int(addresses.max())
+                first = int(addresses.min())
+                last = int(addresses.max())
                 assert any(first in each and last in each for each in address_ranges), f"{name} is out of bounds"
             if name == "create_masked_store":
                 written_addresses.append(addresses)

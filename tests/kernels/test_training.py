@@ -45,11 +45,9 @@ def test_accumulated_updates_match_the_torch_backend(variant, precision, monkeyp
         mode = ExecutionMode(backend, use_cuda_graphs=ON_GPU and backend == "triton")
         module = TrainModule(perturb_weights(build_model(settings, 200)), 4, settings, build_runtime(settings), mode)
         module.grad_scaler.load_state_dict(module.grad_scaler.state_dict() | {"scale": 256.0})
-        before, generator, losses = (
-            parameters_to_vector(module.objective.modules.parameters()).detach(),
-            np.random.default_rng(0),
-            [],
-        )
+        before = parameters_to_vector(module.objective.modules.parameters()).detach()
+        generator = np.random.default_rng(0)
+        losses = []
         for step, batch_size in enumerate([4, 7, 2, 7, 8] if ON_GPU else [4, 2]):
             sequences = generator.integers(5, 200, size=(batch_size, 16))
             for start in range(0, batch_size, 3):
@@ -60,7 +58,8 @@ def test_accumulated_updates_match_the_torch_backend(variant, precision, monkeyp
         assert bool(module.graphs.graphs) == (ON_GPU and backend == "triton")
         return losses, parameters_to_vector(module.objective.modules.parameters()).detach() - before
 
-    (expected_losses, expected), (losses, actual) = train_steps("torch"), train_steps("triton")
+    (expected_losses, expected) = train_steps("torch")
+    (losses, actual) = train_steps("triton")
     assert losses == pytest.approx(expected_losses, rel=TOLERANCE / 10)
     assert (actual - expected).norm() < (2 * TOLERANCE if ON_GPU else TOLERANCE) * expected.norm()
 

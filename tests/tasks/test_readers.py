@@ -13,7 +13,8 @@ ROWS = [
     ["1", '"An open quote', "null", "entailment"],
     ["2", "a\u2028b", "NaN", "entailment"],
 ]
-TEXTS, LABELS = [tuple(row[1:3]) for row in ROWS], [1, 0, 0]
+TEXTS = [tuple(row[1:3]) for row in ROWS]
+LABELS = [1, 0, 0]
 RTE = GLUE_TASKS["rte"]
 
 
