@@ -198,8 +198,8 @@ class JobRunner:
         counts = {name: split.count_truncated_examples() for name, split in tokenized.items()}
         for name, score in scores.items():
             if score.truncated_count:
-                logger.warning("%s %s: truncated %d text(s).", data.task.title, name, score.truncated_count)
-                counts[name] += score.truncated_count
+                logger.warning("%s %s: truncated %d document(s).", data.task.title, name, score.truncated_count)
+                counts[f"{name} documents"] = score.truncated_count
         if any(counts.values()):
             result["truncated_rows"] = counts
 

@@ -93,8 +93,10 @@ def _collect_details(results: list[TaskResult]) -> FlagDetails:
     for result in results:
         sizes = result["data"]["rows"]
         counts = result.get("truncated_rows", {})
-        if counts := {split: count for split, count in counts.items() if count and split in sizes}:
-            parts = (f"{count:,} of {sizes[split]:,} {split}" for split, count in counts.items())
+        if counts := {split: count for split, count in counts.items() if count and split.split()[0] in sizes}:
+            # The documents that a split's queries search have their own count, and are not among its rows.
+            totals = {split: f" of {size:,}" for split, size in sizes.items()}
+            parts = (f"{count:,}{totals.get(split, '')} {split}" for split, count in counts.items())
             details[ResultFlag.TRUNCATED] = ", ".join(parts)
         if leaked_count := result.get("leaked_rows"):
             details[ResultFlag.LEAKED] = f"{leaked_count:,}"

@@ -212,6 +212,12 @@ def test_query_that_is_in_the_corpus_is_not_ranked(kept_model, pairs, tmp_path):
     assert sorted(first) == ["d0", "d1"] and sorted(second) == ["0", "d0", "d1"]
 
 
+def test_table_counts_truncated_documents_apart_from_queries(kept_model, tmp_path):
+    directory = write_beir_directory(tmp_path / "beir", [("goat", TEXTS[2]), ("hen", TEXTS[1])])
+    run_evaluate(kept_model, tmp_path / "out", directory)
+    assert "(scored 1 validation documents)" in table(tmp_path / "out")
+
+
 def test_scifact_has_its_published_size(test_data_directory):
     examples = read_beir_split(test_data_directory / "data/tasks/scifact", "validation")
     assert (len(examples), examples.document_count, sum(map(len, examples.labels))) == (300, 5183, 339)
