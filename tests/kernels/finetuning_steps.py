@@ -25,6 +25,7 @@ def build_finetuning_step(type_name, max_length=8):
     model_class, output_count, targets = HEADS[type_name]
     values = {"num_hidden_layers": 1, "num_labels": output_count, "dropout": 0.1, "pooling": "mean"}
     config = Case(head_count=1, config=FAST_RECIPE | values).build_config()
+    config.embedding_config = {"pooling": "mean", "normalize": True}
     task_type = TASK_TYPES[type_name](Task("task", "task", (), ("a", "b", "c"), (), {}, type=type_name))
     batch = Batch(TokenSequences.from_lists({"input_ids": [[1]] * 4}, {"input_ids": 0}), targets)
     return FinetuningStep(model_class, config, 4, max_length, task_type, load_settings().glue, batch)
