@@ -42,6 +42,7 @@ def build_model_inputs(model: Any, sequences: TokenSequences, device: DeviceCont
     length = round_up(sequences.lengths.max(), length_multiple if is_sas_model else 1)
     inputs: ModelInputs = {name: device.copy_to_device(values) for name, values in sequences.pad_inputs(length).items()}
     if is_sas_model:
+        inputs["skip_padding"] = True
         # Counted on the host, so that the model does not synchronize to sum the mask.
         inputs["unpadded_token_count"] = round_up(sequences.lengths.sum(), count_multiple)
     return inputs

@@ -106,9 +106,8 @@ class PooledClassifier(SasModelWithHead):
         mask = torch.ones_like(tokens, dtype=torch.long) if attention_mask is None else attention_mask.long()
         position = (mask.cumsum(1) if self.config.causal else mask).argmax(1, keepdim=True)
         output_positions = position if self.config.pooling == "first" else None
-        output, extras = self.encode(
-            input_ids, attention_mask, inputs_embeds, output_positions=output_positions, skip_padding=True, **kwargs
-        )
+        kwargs |= {"output_positions": output_positions, "skip_padding": True}
+        output, extras = self.encode(input_ids, attention_mask, inputs_embeds, **kwargs)
         pooled = output.last_hidden_state
         if output_positions is None:
             pooled = AttentionContext(mask.bool()).compute_visible_mean(pooled)
@@ -173,8 +172,7 @@ class SasForTokenClassification(SasModelWithHead):
         labels: Tensor | None = None,
         **kwargs: Any,
     ) -> TokenClassifierOutput:
-        """The logits at padded positions are undefined."""
-        output, extras = self.encode(input_ids, attention_mask, inputs_embeds, **{"skip_padding": True} | kwargs)
+        output, extras = self.encode(input_ids, attention_mask, inputs_embeds, **kwargs)
         logits = self.classifier(self.drop(output.last_hidden_state))
         loss = None if labels is None else self.compute_token_loss(logits, labels)
         return TokenClassifierOutput(loss=loss, logits=logits, **extras)

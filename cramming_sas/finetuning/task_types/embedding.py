@@ -15,7 +15,6 @@ from transformers import PreTrainedModel
 from ...config.finetuning_schema import GlueSettings
 from ...errors import UserError
 from ...formats.tables import Table
-from ...model import SasModel
 from ...tasks.columns import InputColumns, TextColumns
 from ...tasks.retrieval import RANKING_DEPTH, RETRIEVAL_METRICS, RetrievalExamples, compute_retrieval_metrics
 from ...tasks.splitting import fold_text
@@ -106,7 +105,7 @@ class Embedding(EncoderStatesType):
         write_embedding_config(config, model.config.hidden_size, directory)
 
     def compute_outputs(self, model: PreTrainedModel, inputs: "ModelInputs") -> Tensor:
-        output = model(**inputs, skip_padding=True) if isinstance(model, SasModel) else model(**inputs)
+        output = model(**inputs)
         if self.output_name in output:  # an exported graph includes the pooling
             return output[self.output_name]
         config = _get_config(model)
