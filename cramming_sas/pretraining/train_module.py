@@ -67,6 +67,7 @@ class TrainModule:
         self.validation_masking = self.masking._replace(seed=VALIDATION_SEED, mask_rate=VALIDATION_MASK_RATE)
         self.micro_batch_size = select_micro_batch_size(settings, runtime)
         self.mode, self.fallback_cause = Execution(mode) if mode else self._select_execution(settings.backend)
+        self._is_accumulating = False
         self._build_step()
 
     @property
@@ -200,7 +201,6 @@ class TrainModule:
         self.grad_scaler = self.device.build_grad_scaler()
         adjacent_gradients = [group for backend in self.objective.backends for group in backend.adjacent_gradients]
         self.gradient_buffer = GradientBuffer(self.objective.modules.parameters(), adjacent_gradients)
-        self._is_accumulating: bool = False
         # Steps at a rate of 0 allocate the optimizers' state and graph before the micro-batch size is fitted.
         for _ in range(2 if self.graphs.is_enabled else 1):
             self._apply_gradients(learning_rate=0.0)
