@@ -138,3 +138,21 @@ def test_graph_that_fits_only_the_traced_shape_is_rejected(onnx, tmp_path):
     onnx.save(trace_model(model, signature), tmp_path / "model.onnx")
     with pytest.raises(UserError, match=r"differs from the model for 2 sequence\(s\) of 32 tokens"):
         verify_graph(OnnxModel(tmp_path / "model.onnx", None), model, signature)
+
+
+@pytest.mark.parametrize(
+    ("labels", "column"), [([["sea"], ["sea", "farm"], []], "probabilities"), ([0.5, 12.25, 30.1], "prediction")]
+)
+def test_graph_predicts_multi_label_and_regression(labels, column, onnx, finished_run, tmp_path):
+    rows = [{"text": generate_sentence(Random(index), index % 3, 0), "label": labels[index % 3]} for index in range(30)]
+    (tmp_path / "task.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    task = (
+        f"task.train_file={tmp_path / 'task.jsonl'}",
+        f"task.type={'regression' if column == 'prediction' else 'auto'}",
+    )
+    arguments = "glue.seeds=[0]", "glue.epochs=1", "glue.keep=true", "compile=false"
+    finetune(load_settings(f"checkpoint={finished_run}", f"out={tmp_path / 'out'}", *task, *arguments))
+    model = tmp_path / "out/glue/task/seed0"
+    graph = export_to(tmp_path / "graph", model, "format=onnx")
+    expected = [pytest.approx(row[column], abs=1e-3) for row in predict_rows(model, tmp_path / "torch")]
+    assert [row[column] for row in predict_rows(graph, tmp_path / "onnx")] == expected
