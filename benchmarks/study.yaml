@@ -1,4 +1,4 @@
-# The study in docs/results.md. Run it from the repository's root:
+# The blocks and recipes at size=tiny, over pretraining seeds. Run it from the repository's root:
 #
 #   cramming-sas compare config=benchmarks/study.yaml data.source=TEXT glue.source=GLUE task.validation_file=BLIMP
 out: runs/study

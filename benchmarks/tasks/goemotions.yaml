@@ -3,6 +3,6 @@ task:
   name: goemotions
   type: multi_label
   train_file: data/tasks/goemotions/train.tsv
-  validation_file: data/tasks/goemotions/dev.tsv
+  validation_file: data/tasks/goemotions/test.tsv
   column_names: [text, label, id]
   label_separator: ","
