@@ -55,12 +55,13 @@ class TorchBackend:
         is_whole = self.device.is_cuda  # there, a second forward pass costs more than the padding
         padding_cost = SAS_PADDING_COST if self.is_sas_model else 1.0
         parts = [np.arange(len(sequences))] if is_whole else sequences.split_by_length(padding_cost)
-        micro_batches = [build_model_inputs(self.model, sequences.select(part), self.device) for part in parts]
+        selections = list(map(sequences.select, parts))
+        micro_batches = [build_model_inputs(self.model, selection, self.device) for selection in selections]
         output_order = None
         if self.task_type.has_token_outputs:
             padded_targets = []
-            for part, inputs in zip(parts, micro_batches, strict=True):
-                mask = sequences.select(part).build_mask(inputs["input_ids"].shape[1])
+            for part, selection, inputs in zip(parts, selections, micro_batches, strict=True):
+                mask = selection.build_mask(inputs["input_ids"].shape[1])
                 padded_targets.append(pad_tokens(targets[sequences.get_token_indices(part)], mask, IGNORED_TARGET))
             targets = torch.cat([each.flatten() for each in padded_targets])
         elif not is_whole:

@@ -70,10 +70,10 @@ def read_embedding_config(loader: ModelLoader) -> EmbeddingConfig | None:
         raise reject_feature(f"the pooling {' and '.join(modes) or 'of a missing file'}")
     if (similarity := model.get("similarity_fn_name") or "cosine") not in ("cosine", "dot"):
         raise reject_feature(f"similarity_fn_name={similarity}")
-    if transformer.get("do_lower_case") and loader.load_tokenizer().tokenize("A") != loader.load_tokenizer().tokenize(
-        "a"
-    ):
-        raise reject_feature("do_lower_case with a cased tokenizer")
+    if transformer.get("do_lower_case"):
+        tokenizer = loader.load_tokenizer()
+        if tokenizer.tokenize("A") != tokenizer.tokenize("a"):
+            raise reject_feature("do_lower_case with a cased tokenizer")
     prompts = {name: prompt for name, prompt in (model.get("prompts") or {}).items() if prompt}
     if prompts and not pooling.get("include_prompt", True):
         raise reject_feature("include_prompt=false")

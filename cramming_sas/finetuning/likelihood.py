@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from ..model import Parallel, SasP
 from ..model.encoder import SasPreTrainedModel
+from ..runtime.sparse_head import select_encoder_outputs
 from .batching import TokenSequences
 from .inference import InferenceRunner, ModelInputs, NonFiniteOutputError
 
@@ -119,21 +120,9 @@ def _compute_logits_at(model: Any, inputs: ModelInputs, positions: Tensor) -> Te
     """Return [sequences, 1, vocabulary]. Our models skip the other positions in their last block too."""
     if isinstance(model, SasPreTrainedModel):
         return model(**inputs, output_positions=positions).logits
-    with _select_encoder_outputs(model, positions):
+    with select_encoder_outputs(model, positions):
         logits = model(**inputs).logits
     return logits if logits.shape[1] == 1 else logits.take_along_dim(positions[..., None], 1)
-
-
-@contextmanager
-def _select_encoder_outputs(model: Any, positions: Tensor) -> Iterator[None]:
-    """Pass only these positions from the encoder to the head, which treats each position separately."""
-
-    def select_outputs(module: Any, args: Any, output: Any) -> None:
-        if "last_hidden_state" in output:
-            output.last_hidden_state = output.last_hidden_state.take_along_dim(positions[..., None], 1)
-
-    with model.base_model.register_forward_hook(select_outputs):
-        yield
 
 
 def _compute_log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:

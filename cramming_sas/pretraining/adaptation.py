@@ -1,7 +1,6 @@
 """The masked-LM objective for a third-party model, which runs through its own `forward`."""
 
 import logging
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from transformers import PreTrainedModel
 
 from ..config.schema import Settings
 from ..runtime.setup import Runtime
+from ..runtime.sparse_head import select_encoder_outputs
 from .masking import mask_tokens
 from .models import get_blocks
 from .third_party import get_max_length, load_tokenizer
@@ -61,12 +61,7 @@ class Adaptation(TokenPrediction):
         return self.model(input_ids=input_ids).logits.take_along_dim(positions[..., None], dim=1)
 
     def _compute_sparse_logits(self, input_ids: Tensor, positions: Tensor) -> Tensor:
-        """Pass only the masked positions from the encoder to the output head, whatever that head's class."""
-
-        def select_positions(module: nn.Module, inputs: Any, output: Any) -> None:
-            output.last_hidden_state = output.last_hidden_state.take_along_dim(positions[..., None], dim=1)
-
-        with self.model.base_model.register_forward_hook(select_positions):
+        with select_encoder_outputs(self.model, positions):
             return self.model(input_ids=input_ids).logits
 
     @torch.no_grad()

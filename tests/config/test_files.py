@@ -10,7 +10,7 @@ from cramming_sas.config.task_files import list_task_settings
 
 
 @pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
+def _write_settings_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("study").mkdir()
     Path("study/narrow.yaml").write_text("extends: tiny\nmodel: {layers: 1, width: 16, heads: 2}\ntrain: {lr: 7e-3}")

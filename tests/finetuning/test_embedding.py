@@ -67,7 +67,7 @@ def kept_model(finished_run, pairs, beir_directory, tmp_path_factory):
 
 
 @pytest.fixture
-def library():
+def sentence_transformers():
     return pytest.importorskip("sentence_transformers")
 
 
@@ -107,15 +107,17 @@ def test_training_learns_retrieval_without_validation_queries(
     assert result["data"]["rows"]["train"] == sum(query not in queries for query, _ in pairs[55:])
 
 
-def test_kept_model_gives_the_same_vectors_in_sentence_transformers(kept_model, library, tmp_path):
-    model = library.SentenceTransformer(str(kept_model), device="cpu")
+def test_kept_model_gives_the_same_vectors_in_sentence_transformers(kept_model, sentence_transformers, tmp_path):
+    model = sentence_transformers.SentenceTransformer(str(kept_model), device="cpu")
     assert model.max_seq_length == 24
     np.testing.assert_allclose(predict_vectors(kept_model, tmp_path), model.encode(TEXTS), atol=1e-5)
 
 
 @pytest.mark.parametrize("pooling", ["cls", "max", "lasttoken", "mean"])
-def test_model_keeps_its_pooling_length_and_prompt(bert_directory, library, tmp_path, pooling):
-    model = library.SentenceTransformer(str(bert_directory), prompts={"note": "a barn "}, default_prompt_name="note")
+def test_model_keeps_its_pooling_length_and_prompt(bert_directory, sentence_transformers, tmp_path, pooling):
+    model = sentence_transformers.SentenceTransformer(
+        str(bert_directory), prompts={"note": "a barn "}, default_prompt_name="note"
+    )
     model[1].pooling_mode = pooling
     model.max_seq_length = 12
     model.save(str(tmp_path / "saved"), create_model_card=False)
@@ -129,13 +131,13 @@ def test_unsupported_module_is_rejected(kept_model, tmp_path):
         predict_vectors(directory, tmp_path)
 
 
-def test_scored_pairs_match_cosines_of_sentence_transformers(kept_model, pairs, library, tmp_path):
+def test_scored_pairs_match_cosines_of_sentence_transformers(kept_model, pairs, sentence_transformers, tmp_path):
     rows = [(first, pairs[index // 2][1], index % 5 + 0.5) for index, (first, _) in enumerate(pairs[:30])]
     result = run_evaluate(
         kept_model, tmp_path / "out", write_rows(tmp_path / "sts.csv", [["sentence1", "sentence2", "score"], *rows])
     )
     first, second, scores = map(list, zip(*rows, strict=True))
-    model = library.SentenceTransformer(str(kept_model), device="cpu")
+    model = sentence_transformers.SentenceTransformer(str(kept_model), device="cpu")
     expected = stats.spearmanr((model.encode(first) * model.encode(second)).sum(1), scores).statistic
     assert result["definition"]["metrics"][0] == "spearmanr"
     assert result["metrics"]["validation"]["spearmanr"] == pytest.approx(expected, abs=1e-3)
