@@ -6,7 +6,6 @@ from pathlib import Path
 from ..config.schema import Settings
 from ..config.validation import validate_settings
 from ..errors import UserError
-from ..finetuning.data import has_user_task
 from ..finetuning.loading import ModelLoader
 from ..finetuning.task_types import FINETUNING_CONFIG_KEY, find_model_type
 from ..storage.model_sources import resolve_model
@@ -21,7 +20,7 @@ def evaluate(settings: Settings) -> Path:
     settings.glue.epochs = 0
     settings.glue.seeds = [0]
     settings.glue.keep = False
-    if has_user_task(settings) and not settings.tasks:
+    if settings.task.has_data and not settings.tasks:
         _adopt_model_task(settings)
     return finetune(settings)
 

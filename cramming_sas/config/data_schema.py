@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import BeforeValidator
 from pydantic.dataclasses import dataclass
 
 from ..formats.options import Format, Quoting, SampleBy
-from .fields import DATACLASS_CONFIG, Positive, Section, setting
+from .fields import DATACLASS_CONFIG, Delimiter, Positive, Section, setting
 
 
 def _parse_source(value: Any) -> Any:
@@ -17,13 +17,6 @@ def _parse_source(value: Any) -> Any:
     return value
 
 
-def _check_delimiter(value: str | None) -> str | None:
-    if value not in (None, "tab", "\\t") and (len(value or "") != 1 or value in ('"', "\n", "\r")):
-        raise ValueError("must be one character other than a quote, or tab")
-    return value
-
-
-Delimiter = Annotated[str | None, AfterValidator(_check_delimiter)]
 Source = Annotated[str | list[str] | None, BeforeValidator(_parse_source)]
 
 

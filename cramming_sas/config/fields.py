@@ -18,6 +18,12 @@ def _check_distinct(items: list[Any]) -> list[Any]:
     return items
 
 
+def _check_delimiter(value: str | None) -> str | None:
+    if value not in (None, "tab", "\\t") and (len(value or "") != 1 or value in ('"', "\n", "\r")):
+        raise ValueError("must be one character other than a quote, or tab")
+    return value
+
+
 def _parse_option(value: Any) -> Any:
     """An option has no declared type, so text that spells a number, a boolean or a list becomes one."""
     if isinstance(value, list | tuple) or (isinstance(value, str) and re.fullmatch(r"\[.*\]", value)):
@@ -43,6 +49,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 FractionBelowOne = Annotated[float, Field(ge=0, le=0.999999)]
 GainValue = Annotated[float, Field(ge=-1000, le=1000)]
 Betas = Annotated[list[FractionBelowOne], Field(min_length=2, max_length=2)]
+Delimiter = Annotated[str | None, AfterValidator(_check_delimiter)]
 Options = Annotated[dict[str, JsonValue], BeforeValidator(_parse_options)]
 # YAML parses true and false as booleans.
 AutoOrBoolean = Annotated[Literal["auto", "true", "false"], BeforeValidator(lambda value: str(value).lower())]

@@ -11,6 +11,7 @@ from ..tasks.glue import GLUE_TASKS
 from .fields import (
     DATACLASS_CONFIG,
     Betas,
+    Delimiter,
     DistinctList,
     EpochCount,
     FractionBelowOne,
@@ -22,6 +23,7 @@ from .fields import (
 )
 
 DEFAULT_EPOCHS = 5
+TASK_DATA_KEYS = "task.train_file", "task.validation_file"
 
 TaskTypeName = Literal[
     "auto", "classification", "regression", "multi_label", "token_classification", "embedding", "minimal_pairs"
@@ -79,7 +81,7 @@ class TaskSettings(Section):
     header_line: int | None = setting(
         None, "Line number of the header; null: the line that names the columns", 1, 10**6
     )
-    delimiter: str | None = setting(None, "One character, or `tab`; null: that of the header")
+    delimiter: Delimiter = setting(None, "One character, or `tab`; null: that of the header")
     quoting: Quoting = setting("auto", "Whether double quotes enclose cells or are text")
     text_columns: DistinctList[str] | None = setting(None, "Text columns; null: `text`, or a usual pair")
     label_column: str = setting("label", "Column of the labels, the regression target, the tags or the spans")
@@ -94,6 +96,10 @@ class TaskSettings(Section):
     split_seed: Seed = setting(0, "Seed that selects the held-out examples, or the sample of minimal pairs")
     pairs_per_file: int | None = setting(None, "Minimal pairs to sample from each file; null: all", 1, 10**9)
 
+    @property
+    def has_data(self) -> bool:
+        return bool(self.train_file or self.validation_file)
+
     def validate(self) -> None:
         if self.name is not None and (self.name.lower() in GLUE_TASKS or not re.fullmatch(r"\w[\w-]{0,63}", self.name)):
             raise UserError(
@@ -101,9 +107,9 @@ class TaskSettings(Section):
             )
         if self.text_columns and len(self.text_columns) > 2 and self.type != "embedding":
             raise UserError(f"task.text_columns=[{','.join(self.text_columns)}] must have one or two columns.")
-        if self.name and not (self.train_file or self.validation_file):
+        if self.name and not self.has_data:
             raise UserError("task.name requires task.train_file or task.validation_file.")
-        if self.pairs_per_file and self.type != "minimal_pairs" and (self.train_file or self.validation_file):
+        if self.pairs_per_file and self.type != "minimal_pairs" and self.has_data:
             raise UserError("task.pairs_per_file requires task.type=minimal_pairs.")
         if self.labels and self.type == "regression":
             raise UserError("task.labels lists classes, so task.type must not be regression.")
@@ -111,5 +117,3 @@ class TaskSettings(Section):
             raise UserError(f"task.label_separator and task.label_columns do not apply to task.type={self.type}.")
         if self.label_columns and (self.label_separator or self.labels):
             raise UserError("task.label_columns names the labels, so remove task.label_separator and task.labels.")
-        if self.delimiter not in (None, "tab", "\\t") and len(self.delimiter or "") != 1:
-            raise UserError(f"task.delimiter={self.delimiter} must be one character, or tab.")

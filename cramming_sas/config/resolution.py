@@ -6,6 +6,7 @@ from ..errors import UserError
 from ..storage.documents import RUN_CONFIG
 from ..storage.schemas import JsonObject
 from .blocks import BlockPreset, is_block_source, resolve_block
+from .finetuning_schema import TASK_DATA_KEYS
 from .model_values import read_checkpoint_settings, read_init_settings
 from .presets import (
     PRESET_KEYS,
@@ -23,7 +24,7 @@ from .schema import Settings
 from .validation import build_settings
 
 SELECTING_KEYS = (*PRESET_KEYS.values(), "block_source", "size_source", "data.row_length")
-TASK_KEYS = "task.train_file", "task.validation_file", "tasks"  # each replaces GLUE
+TASK_KEYS = *TASK_DATA_KEYS, "tasks"  # each replaces GLUE
 
 
 def normalize_overrides(overrides: JsonObject) -> JsonObject:

@@ -187,7 +187,7 @@ def _build_experiment(point: _GridPoint, directory: Path) -> Experiment:
 
 
 def _has_task(settings: Settings) -> bool:
-    return bool(settings.glue.tasks or settings.tasks or settings.task.train_file or settings.task.validation_file)
+    return bool(settings.glue.tasks or settings.tasks or settings.task.has_data)
 
 
 def _format_name(settings: Settings, keys: list[str]) -> str:

@@ -4,12 +4,11 @@ from pathlib import Path
 
 from ..errors import UserError
 from ..storage.schemas import JsonObject
+from .finetuning_schema import TASK_DATA_KEYS
 from .loading import get_explicit_values, resolve_settings
 from .presets import read_settings_file
 from .reference import describe_schema
 from .schema import Settings
-
-DATA_KEYS = "task.train_file", "task.validation_file"
 
 
 def list_task_settings(settings: Settings) -> list[Settings]:
@@ -42,7 +41,7 @@ def list_task_settings(settings: Settings) -> list[Settings]:
 
 
 def _has_data(values: JsonObject) -> bool:
-    return any(map(values.get, DATA_KEYS))
+    return any(map(values.get, TASK_DATA_KEYS))
 
 
 def _read_task_file(path: Path) -> JsonObject:
@@ -52,7 +51,7 @@ def _read_task_file(path: Path) -> JsonObject:
         key = f"task.{key}" if f"task.{key}" in describe_schema() else key
         if not key.startswith(("task.", "glue.")) or key == "glue.tasks":
             raise UserError(f"{path} in tasks= cannot set {key}. It takes the task.* and glue.* settings of one task.")
-        values[key] = _locate_data(str(value), path) if key in DATA_KEYS and value else value
+        values[key] = _locate_data(str(value), path) if key in TASK_DATA_KEYS and value else value
     return values
 
 

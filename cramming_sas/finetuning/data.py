@@ -40,6 +40,11 @@ class TaskData(NamedTuple):
     def task_type(self) -> TaskType:
         return TASK_TYPES[self.task.type](self.task)
 
+    @property
+    def max_length_key(self) -> str:
+        """The setting that `max_length` is from."""
+        return "glue.max_length" if self.task.name in GLUE_TASKS else "task.max_length"
+
     def describe_data(self) -> TaskDataInfo:
         splits = {name: examples for name, examples in self.splits.items() if name in self.task.split_sizes}
         inputs: list[object] = [examples.fingerprint for examples in splits.values()]
@@ -65,7 +70,7 @@ def load_tasks(settings: Settings) -> list[TaskData]:
         if task_settings.glue.protocol != settings.glue.protocol:
             raise UserError("glue.protocol applies to all tasks. Move it from the task's file to the command.")
         tasks += _load_glue_tasks(task_settings.glue)
-        if has_user_task(task_settings):
+        if task_settings.task.has_data:
             task, splits, leaked_count = load_user_task(task_settings.task)
             glue = get_user_task_glue(task_settings)
             splits = _select_training_examples(splits, glue)
@@ -76,10 +81,6 @@ def load_tasks(settings: Settings) -> list[TaskData]:
     if not tasks:
         raise UserError("There is no task. Set glue.tasks, task.train_file or task.validation_file.")
     return tasks
-
-
-def has_user_task(settings: Settings) -> bool:
-    return bool(settings.task.train_file or settings.task.validation_file)
 
 
 def get_user_task_glue(settings: Settings) -> GlueSettings:

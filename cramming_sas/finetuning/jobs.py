@@ -23,7 +23,7 @@ from ..tasks.glue import GLUE_TASKS
 from ..tasks.protocols import SEARCH_SEED
 from .backends import FUSED_LENGTH_MULTIPLE
 from .batching import TokenizedSplit
-from .data import TaskData, get_user_task_glue, has_user_task
+from .data import TaskData, get_user_task_glue
 from .inference import InferenceRunner, NonFiniteOutputError, round_up
 from .models import ModelFactory
 from .results import get_hyperparameters
@@ -49,7 +49,7 @@ def list_pending_jobs(run: RunDirectory, settings: Settings, tasks: Collection[T
     glue_by_task: dict[str, GlueSettings] = {}
     for task_settings in list_task_settings(settings):
         glue_by_task |= dict.fromkeys(task_settings.glue.tasks, task_settings.glue)
-        if has_user_task(task_settings):
+        if task_settings.task.has_data:
             glue_by_task[get_task_name(task_settings.task)] = get_user_task_glue(task_settings)
     jobs = [(name, seed) for name, glue in glue_by_task.items() for seed in glue.seeds]
     return [job for job in jobs if _is_pending(run, job, glue_by_task[job[0]], split_names.get(job[0], set()))]
@@ -225,7 +225,7 @@ def _log_truncation(data: TaskData, tokenized: TokenizedSplits, max_length: int)
     ]
     if parts:
         logger.warning(
-            "%s: truncated %s to glue.max_length=%d tokens.", data.task.title, " and ".join(parts), max_length
+            "%s: truncated %s to %s=%d tokens.", data.task.title, " and ".join(parts), data.max_length_key, max_length
         )
 
 

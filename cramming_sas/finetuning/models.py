@@ -21,11 +21,10 @@ from .task_types.base import TaskType
 from .tokenization import TaskTokenizer
 
 
-def build_task_tokenizer(loader: ModelLoader, tokenizer: Any, max_length: int) -> TaskTokenizer:
+def build_task_tokenizer(loader: ModelLoader, tokenizer: Any, max_length: int, key: str) -> TaskTokenizer:
+    """`key` is the setting that `max_length` is from."""
     if loader.max_length and max_length > loader.max_length:
-        raise UserError(
-            f"{loader.name} accepts at most {loader.max_length} tokens. Set glue.max_length={loader.max_length}."
-        )
+        raise UserError(f"{loader.name} accepts at most {loader.max_length} tokens. Set {key}={loader.max_length}.")
     return TaskTokenizer(tokenizer, max_length)
 
 
@@ -55,7 +54,7 @@ class ModelFactory:
 
     def build_tokenizer(self, data: TaskData) -> TaskTokenizer:
         max_length = data.max_length or data.task_type.get_default_max_length(self.loader)
-        return build_task_tokenizer(self.loader, self.tokenizer, max_length)
+        return build_task_tokenizer(self.loader, self.tokenizer, max_length, data.max_length_key)
 
     def tokenize_task(self, data: TaskData) -> dict[str, TokenizedSplit]:
         tokenizer = self.build_tokenizer(data)

@@ -45,7 +45,7 @@ def load_trained_model(
             record = getattr(config, FINETUNING_CONFIG_KEY, {})
             max_length = settings.task.max_length or record.get("max_length")
             max_length = max_length or type_class.get_default_max_length(loader)
-            tokenizer = build_task_tokenizer(loader, loader.load_tokenizer(), max_length)
+            tokenizer = build_task_tokenizer(loader, loader.load_tokenizer(), max_length, "task.max_length")
             return TrainedModel(task_type, model, tokenizer, record.get("text_columns"))
     kept_paths = sorted(Path(str(settings.checkpoint)).expanduser().glob("glue/*/seed*/config.json"))
     remedy = f"Pass a kept model, such as {kept_paths[0].parent}." if kept_paths else "Fine-tune with glue.keep=true."

@@ -163,7 +163,8 @@ def test_default_length_covers_the_texts_and_a_lower_one_is_counted(finished_run
     result = read_json(
         run_finetune(*arguments, tmp_path / "b", "glue.epochs=1", "glue.max_length=128") / "glue/t/seed0.json"
     )
-    assert result["truncated_rows"] == {"train": 18, "validation": 2} and "truncated 18 of 18" in caplog.text
+    assert result["truncated_rows"] == {"train": 18, "validation": 2}
+    assert "truncated 18 of 18" in caplog.text and "to task.max_length=128 tokens" in caplog.text
     with pytest.raises(UserError, match=r"Set task\.max_length=128"):
         run_finetune(*arguments, tmp_path / "b", "glue.epochs=1")
 
