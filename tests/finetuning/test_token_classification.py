@@ -7,7 +7,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cramming_sas import UserError, evaluate, finetune, load_settings, predict, table
+from cramming_sas import UserError, evaluate, finetune, load_settings, predict, pretrain, table
 from cramming_sas.config.finetuning_schema import TaskSettings
 from cramming_sas.finetuning.sources import TaskSource
 from cramming_sas.finetuning.task_types import select_task_type
@@ -122,7 +122,11 @@ def test_windows_read_each_word_at_its_first_token(tokenizer, word_lists):
         assert split.sequences.inputs["input_ids"][split.word_rows[words]].tolist() == expected
 
 
-def test_trained_tagger_reads_long_texts_and_lists_of_words(finished_run, tmp_path):
+@pytest.mark.parametrize("vocabulary", ["wordpiece", "bpe"])
+def test_trained_tagger_reads_long_texts_and_lists_of_words(small_run_arguments, vocabulary, tmp_path):
+    vocabulary_arguments = f"data.vocabulary={vocabulary}", "data.lowercase=true"
+    run = tmp_path / "run"
+    pretrain(load_settings(*small_run_arguments, *vocabulary_arguments, f"out={run}"))
     random = Random(0)
     tags = {"goat": "B-ANIMAL", "hen": "B-BIRD"}
     sentences = [random.choices(["the", "a", "weary", "goat", "hen"], k=random.randint(6, 30)) for _ in range(120)]
@@ -130,7 +134,7 @@ def test_trained_tagger_reads_long_texts_and_lists_of_words(finished_run, tmp_pa
     (tmp_path / "pets.conll").write_text("\n".join(lines))
     arguments = "glue.seeds=[0]", "glue.keep=true", "glue.lr=1e-2", "glue.batch_size=8", "task.max_length=16"
     task = f"task.train_file={tmp_path / 'pets.conll'}"
-    out = finetune(load_settings(f"checkpoint={finished_run}", f"out={tmp_path}", task, "compile=false", *arguments))
+    out = finetune(load_settings(f"checkpoint={run}", task, "compile=false", *arguments))
     assert json.loads(table(out, "json"))[0]["pets"] == 100
     model = f"checkpoint={out / 'glue/pets/seed0'}"
 
