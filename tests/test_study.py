@@ -14,22 +14,23 @@ STUDY = "config=benchmarks/study.yaml"
 
 def test_study_has_the_published_rows(monkeypatch):
     monkeypatch.chdir(ROOT)
-    runs = {(run.block, run.recipe, run.seed) for run in list_runs(STUDY, "task.validation_file=blimp")}
+    runs = {(run.block, run.recipe, run.seed) for run in list_runs(STUDY)}
     replicated = [("pre_ln", "fast"), ("sas", "fast"), ("sas_p", "fast"), ("sas_p", "fast_rtd")]
     single = {(block, "fast", 0) for block in ("parallel", "v_skipinit", "sas_p_no_norm")}
     assert runs == {(*row, seed) for row in replicated for seed in range(3)} | single
 
 
 def test_collected_files_reproduce_the_table(small_run_arguments, texts, tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
     monkeypatch.setattr("cramming_sas.report.html.draw_figures", lambda *_: [])
     pairs = [{"sentence_good": text[:20], "sentence_bad": text[:20][::-1], "linguistics_term": "a"} for text in texts]
-    (tmp_path / "blimp").mkdir()
-    (tmp_path / "blimp/order.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs[:8]))
+    (blimp := tmp_path / "data/tasks/blimp").mkdir(parents=True)
+    (blimp / "order.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs[:8]))
     study = tmp_path / "study"
     smaller = "budget=1ktok group.detection.budget=800tok seeds=[0] glue.tasks=[rte] glue.epochs=1"
     blocks = "group.main.blocks=[pre_ln] group.main.seeds=[0,1] group.single_seed.blocks=[parallel]"
-    locations = f"task.validation_file={tmp_path / 'blimp'}", f"out={study}"
+    locations = "tasks=[benchmarks/tasks/blimp_sample.yaml]", f"out={study}"
     runs = compare(STUDY, *small_run_arguments, *smaller.split(), *blocks.split(), *locations)
     collected = tmp_path / "collected"
     runpy.run_path(str(ROOT / "benchmarks/collect_results.py"))["collect_results"](study, collected)
