@@ -15,10 +15,10 @@ FLOPS_PER_MULTIPLY_ADD = 6
 MATRIX_COSTS = {"identity": 0, "dense": 1, "orthogonal": 1, "near_identity": 1, "near_orthogonal": 1 + 2 / 3}
 # The default value and projection matrices of the other built-in blocks are dense or orthogonal.
 BLOCKS_WITHOUT_VALUES = "sas", "sas_p", "sas_p_no_norm"
-SHARED_GENERATOR_DEPTH_DIVISOR = 3
-NARROW_GENERATOR_DIVISOR = 4  # of the width and of the depth
-NARROW_GENERATOR_HEAD_SIZE = 64
-MIN_NARROW_GENERATOR_LAYERS = 2
+# The generator of replaced-token detection has a quarter of the model's width and depth.
+GENERATOR_DIVISOR = 4
+GENERATOR_HEAD_SIZE = 64
+MIN_GENERATOR_LAYERS = 2
 
 
 class _LayerCost(NamedTuple):
@@ -28,19 +28,10 @@ class _LayerCost(NamedTuple):
     outputs: float  # in the last layer, computed only at the positions that the loss reads
 
 
-class EncoderShape(NamedTuple):
-    layers: int
-    width: int
-    heads: int
-
-
-def get_generator_shape(kind: str, model: EncoderShape) -> EncoderShape:
-    """`kind` is the value of `train.generator`."""
-    if kind == "shared":
-        return model._replace(layers=max(model.layers // SHARED_GENERATOR_DEPTH_DIVISOR, 1))
-    layer_count = max(model.layers // NARROW_GENERATOR_DIVISOR, MIN_NARROW_GENERATOR_LAYERS)
-    head_count = max(model.width // (NARROW_GENERATOR_DIVISOR * NARROW_GENERATOR_HEAD_SIZE), 1)
-    return EncoderShape(layer_count, head_count * NARROW_GENERATOR_HEAD_SIZE, head_count)
+def get_generator_shape(layers: int, width: int) -> tuple[int, int]:
+    """Return the layer count and the width of the generator for a model of this shape."""
+    head_count = max(width // (GENERATOR_DIVISOR * GENERATOR_HEAD_SIZE), 1)
+    return max(layers // GENERATOR_DIVISOR, MIN_GENERATOR_LAYERS), head_count * GENERATOR_HEAD_SIZE
 
 
 def compute_flops_per_token(settings: JsonObject, vocab_size: int, parameter_count: int) -> float:
@@ -71,11 +62,10 @@ def compute_flops_per_token(settings: JsonObject, vocab_size: int, parameter_cou
         total = count_multiply_adds(layers, width, length - 1, length - 1, length - 1)
     elif settings["train"]["detection_weight"]:
         total = count_multiply_adds(layers, width, length, length, masked_count) + length * width * (width + 1)
-        model_shape = EncoderShape(model["layers"], width, model["heads"])
-        shape = get_generator_shape(settings["train"]["generator"], model_shape)
-        generator = {"block": "sas_p", "mlp": "gated_gelu", **shape._asdict()}
+        layer_count, generator_width = get_generator_shape(model["layers"], width)
+        generator = {"block": "sas_p", "layers": layer_count, "width": generator_width, "mlp": "gated_gelu"}
         sample_count = math.ceil(masked_count / 2)
-        total += count_multiply_adds(_list_layer_costs(generator), shape.width, length, sample_count, sample_count)
+        total += count_multiply_adds(_list_layer_costs(generator), generator_width, length, sample_count, sample_count)
     else:
         total = count_multiply_adds(layers, width, length, masked_count, masked_count)
     return FLOPS_PER_MULTIPLY_ADD * total / length

@@ -125,7 +125,6 @@ class TrainSettings(Section):
     clip: Positive = setting(0.5, "Maximum gradient norm")
     mask_rate: float = setting(0.25, "Fraction of each sequence to predict", 0.01, 1)
     detection_weight: NonNegative = setting(0.0, "Weight of the replaced-token detection loss; 0 disables it")
-    generator: Literal["narrow", "shared"] = setting("narrow", "Detection's generator; `shared` shares the embeddings")
     batch_size: int = setting(8192, "Final batch size in sequences", 1, 2**20)
     batch_step: int = setting(64, "Initial batch size, and the increment of the batch ramp", 1, 2**20)
     batch_full_at: Fraction = setting(0.6, "Fraction of the budget at which the batch ramp ends")

@@ -1,7 +1,6 @@
 """The corpus of a run: which one it reads, how many tokens of it, and opening it."""
 
 import math
-import operator
 from collections import defaultdict
 from pathlib import Path
 
@@ -29,11 +28,6 @@ from .estimates import estimate_run_bytes, measure_tokens_per_second
 from .run import CorpusChoice, choose_corpus, get_result_settings, get_run_directory, make_missing_corpus_error
 
 MAX_DISK_FRACTION = 0.9
-# Runs that agree on these share one measurement of their speed.
-SPEED_SETTINGS = (
-    *("model", "backend", "precision"),
-    *("train.mask_rate", "train.batch_size", "train.detection_weight", "train.generator"),
-)
 
 
 def size_corpus_for_runs(runs: list[Settings], tokens_per_second: float | None = None) -> None:
@@ -183,8 +177,10 @@ def _measure_read_tokens(runs: list[Settings]) -> float:
     """Return the most tokens that any of the runs, which have the same budget, reads."""
     if (budget := parse_amount(runs[0].budget, "budget")).unit == "tokens":
         return budget.value
-    get_speed_settings = operator.attrgetter(*SPEED_SETTINGS)
-    distinct = {repr(get_speed_settings(run)): run for run in runs}
+    distinct = {
+        (repr(s.model), s.train.mask_rate, s.train.detection_weight, s.train.batch_size, s.backend, s.precision): s
+        for s in runs
+    }
     return budget.value * max(map(measure_tokens_per_second, distinct.values()))
 
 

@@ -1,13 +1,10 @@
 """Replaced-token detection. Checkpoints store its generator and head, and the exported model does not."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..config.flops import EncoderShape, get_generator_shape
+from ..config.flops import GENERATOR_HEAD_SIZE, get_generator_shape
 from ..config.schema import Settings
 from ..model import LanguageModel, SasConfig, SasForMaskedLM
 from ..model.context import AttentionContext
@@ -21,20 +18,19 @@ GENERATOR_ARCHITECTURE = {"block": "sas_p", "positions": "rotary", "rotary_base"
 
 
 class DetectionModules(nn.Module):
-    def __init__(self, config: SasConfig, settings: Settings) -> None:
-        """`config` is the model's. Every rank draws the same weights from `settings.seed`."""
+    def __init__(self, config: SasConfig, seed: int) -> None:
+        """`config` is the model's. Every rank draws the same weights from `seed`."""
         super().__init__()
-        torch.manual_seed(settings.seed + 1)  # the seed itself would repeat the model's embeddings
+        torch.manual_seed(seed + 1)  # `seed` itself would repeat the model's embeddings
         width = config.hidden_size
-        model_shape = EncoderShape(config.num_hidden_layers, width, config.num_attention_heads)
-        shape = get_generator_shape(settings.train.generator, model_shape)
+        layer_count, generator_width = get_generator_shape(config.num_hidden_layers, width)
         generator_config = SasConfig(
             **GENERATOR_ARCHITECTURE,
             vocab_size=config.vocab_size,
-            hidden_size=shape.width,
-            intermediate_size=2 * shape.width,
-            num_attention_heads=shape.heads,
-            num_hidden_layers=shape.layers,
+            hidden_size=generator_width,
+            intermediate_size=2 * generator_width,
+            num_attention_heads=generator_width // GENERATOR_HEAD_SIZE,
+            num_hidden_layers=layer_count,
         )
         self.generator = SasForMaskedLM(generator_config)
         self.head = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, 1))
@@ -48,12 +44,7 @@ class ReplacedTokenDetection(TokenPrediction):
 
     def __init__(self, model: LanguageModel, settings: Settings, backend_name: str, runtime: Runtime) -> None:
         super().__init__(model, settings, backend_name, runtime)
-        self.modules["detection"] = detection = DetectionModules(model.config, settings).to(model.device)
-        self.shares_embeddings = settings.train.generator == "shared"
-        self.embeddings = model.encoder.embed_tokens.weight.detach()
-        self.generator_embeddings = detection.generator.encoder.embed_tokens.weight.detach()
-        if self.shares_embeddings:
-            self.generator_embeddings.copy_(self.embeddings)
+        self.modules["detection"] = detection = DetectionModules(model.config, settings.seed).to(model.device)
         self.generator = build_backend(backend_name, detection.generator, runtime)
         self.backends.append(self.generator)
         self.head = detection.head
@@ -62,19 +53,6 @@ class ReplacedTokenDetection(TokenPrediction):
 
     def remove_discontinuities(self) -> None:
         self.samples_uniformly = True
-
-    @contextmanager
-    def expose_optimized_weights(self) -> Iterator[None]:
-        """Gradient-disentangled embedding sharing, as in DeBERTaV3.
-
-        The model's embeddings are the generator's plus a residual, and its losses train the residual alone. The sum has
-        the residual's gradient, so the model holds the sum, except while the optimizers update it.
-        """
-        if self.shares_embeddings:
-            self.embeddings -= self.generator_embeddings
-        yield
-        if self.shares_embeddings:
-            self.embeddings += self.generator_embeddings
 
     def compute_losses(self, micro_batch: MicroBatch) -> Losses:
         batch = mask_tokens(micro_batch.tokens, micro_batch.first_index, *micro_batch.masking)

@@ -44,8 +44,7 @@ _trained_models: dict[str, list[TrainedModel]] = {}  # a sweep has many runs of 
 
 def list_trained_models(settings: Settings) -> list[TrainedModel]:
     """Return the model and, with replaced-token detection, the generator. The detection head counts as the latter's."""
-    train = settings.train
-    key = repr((settings.model, settings.init, settings.data.row_length, train.detection_weight, train.generator))
+    key = repr((settings.model, settings.init, settings.data.row_length, settings.train.detection_weight))
     if key not in _trained_models:
         _trained_models[key] = _build_trained_models(settings)
     return _trained_models[key]
@@ -56,7 +55,7 @@ def _build_trained_models(settings: Settings) -> list[TrainedModel]:
         model = build_model(settings, settings.model.vocab_size)
         models = [TrainedModel(model.config, model.num_parameters())]
         if settings.train.detection_weight:
-            detection = DetectionModules(model.config, settings)
+            detection = DetectionModules(model.config, settings.seed)
             parameter_count = sum(parameter.numel() for parameter in detection.parameters())
             models.append(TrainedModel(detection.generator.config, parameter_count))
     return models

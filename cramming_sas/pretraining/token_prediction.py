@@ -1,6 +1,5 @@
 """The default objective, which the others extend, and which validation uses for all of them."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -45,10 +44,6 @@ class TokenPrediction:
     def finish_gradients(self) -> None:
         for backend in self.backends:
             backend.finish_gradients()
-
-    def expose_optimized_weights(self) -> AbstractContextManager[None]:
-        """Return the context of the optimizers' step, for an objective that reparameterizes a weight."""
-        return nullcontext()
 
     def remove_discontinuities(self) -> None:
         """Keep rounding errors from changing any discrete choice, so that two backends can be compared."""

@@ -232,10 +232,9 @@ class TrainModule:
         self.graphs.run(self._run_optimizers, rate)
 
     def _run_optimizers(self, learning_rate: float | Tensor) -> None:
-        with self.objective.expose_optimized_weights():
-            for optimizer in self.optimizers:
-                set_learning_rate(optimizer, learning_rate)
-                optimizer.step()
+        for optimizer in self.optimizers:
+            set_learning_rate(optimizer, learning_rate)
+            optimizer.step()
 
     def _fit_micro_batch(self) -> None:
         while True:
@@ -264,7 +263,7 @@ class PretrainingStep(CheckedStep):
 
     def describe_variant(self) -> object:
         train = self.settings.train
-        return get_objective_class(self.settings).__name__, train.generator, train.mask_rate, bool(train.muon_factor)
+        return get_objective_class(self.settings).__name__, train.mask_rate, bool(train.muon_factor)
 
     @contextmanager
     def open_step(self, model: LanguageModel, mode: ExecutionMode, runtime: Runtime) -> Iterator[RunningStep]:

@@ -22,15 +22,7 @@ SPEED_SETTINGS = {
         *("layers", "width", "heads", "vocab_size", "positions"),
         *("neighbours", "causal", "mlp", "mlp_width", "qk_norm"),
     ),
-    "train": (
-        "batch_size",
-        "batch_step",
-        "batch_full_at",
-        "mask_rate",
-        "detection_weight",
-        "generator",
-        "muon_iterations",
-    ),
+    "train": ("batch_size", "batch_step", "batch_full_at", "mask_rate", "detection_weight", "muon_iterations"),
     "data": ("row_length",),
 }
 # A budget is rounded up to whole sequences, so exactly one pass can be stored as slightly more.

@@ -12,7 +12,7 @@ from .schemas import JsonObject
 # literals, so that the schema's defaults can change. Add an entry with each new setting that affects a result.
 ADDED_SETTINGS: dict[str, JsonObject] = {
     "model": {"neighbours": 0, "mlp_width": None, "qk_norm": False, "code_hash": None, "block_options": {}},
-    "train": {"lr_hold": 0.0, "muon_factor": 0.0, "muon_iterations": 5, "detection_weight": 0.0, "generator": "narrow"},
+    "train": {"lr_hold": 0.0, "muon_factor": 0.0, "muon_iterations": 5, "detection_weight": 0.0},
     "glue": {
         "pooling": "first",
         "label_order": None,

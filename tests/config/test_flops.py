@@ -27,7 +27,7 @@ def measure_and_compute_flops(*arguments):
     [
         *(f"block={block}" for block in BLOCKS),
         "block=sas recipe=decoder",
-        *(f"block=sas_p recipe=fast_rtd train.generator={kind}" for kind in ("narrow", "shared")),
+        "block=sas_p recipe=fast_rtd",
         "block=pre_ln model.mlp=swiglu model.mlp_width=96 train.mask_rate=0.4 data.row_length=48",
         "block=pre_ln model.values=identity model.first_values=near_orthogonal model.projection=identity",
         "block=sas model.values=near_orthogonal model.projection=near_identity",

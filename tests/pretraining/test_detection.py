@@ -73,12 +73,9 @@ def test_validation_is_unchanged_and_the_flop_count_includes_the_generator():
     assert count_flops_per_token(with_detection) > 2 * count_flops_per_token(without)
 
 
-@pytest.mark.parametrize("generator", ["narrow", "shared"])
-def test_run_resumes_exactly_and_exports_a_plain_masked_lm(
-    generator, small_run_arguments, finished_run, tmp_path, monkeypatch
-):
+def test_run_resumes_exactly_and_exports_a_plain_masked_lm(small_run_arguments, finished_run, tmp_path, monkeypatch):
     def load_run_settings(name):
-        return load_settings(*small_run_arguments, DETECTION, f"train.generator={generator}", f"out={tmp_path / name}")
+        return load_settings(*small_run_arguments, DETECTION, f"out={tmp_path / name}")
 
     pretrain(load_run_settings("reference"))
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
@@ -101,23 +98,3 @@ def test_run_resumes_exactly_and_exports_a_plain_masked_lm(
 def test_causal_model_is_rejected():
     with pytest.raises(UserError, match=r"train.detection_weight must be 0 when model.causal=true, got 3"):
         load_settings("recipe=decoder", DETECTION)
-
-
-def test_shared_embeddings_train_like_the_generators_plus_a_residual():
-    module = make_train_module(DETECTION, "train.generator=shared", "train.clip=1e6")
-    objective = module.objective
-    parameters = [
-        model.get_input_embeddings().weight for model in (module.model, objective.modules["detection"].generator)
-    ]
-    torch.testing.assert_close(*parameters, atol=0, rtol=0)
-    residual = torch.zeros_like(parameters[0])
-    shared = parameters[1].detach().clone()
-    train = module.settings.train
-    reference = torch.optim.AdamW([residual, shared], 0.01, tuple(train.betas), train.eps, train.weight_decay)
-    for _ in range(3):
-        module.accumulate_batch(SEQUENCES)
-        module.reduce_gradients()
-        residual.grad, shared.grad = (parameter.grad.clone() for parameter in parameters)
-        reference.step()
-        module.step_optimizers(0.01)
-    torch.testing.assert_close(parameters, [shared + residual, shared], atol=1e-6, rtol=0)

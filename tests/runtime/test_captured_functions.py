@@ -66,7 +66,7 @@ def test_detectors_find_host_access(function):
         call_as_captured(function, torch.ones(1))
 
 
-@pytest.mark.parametrize("variant", ["train.detection_weight=1 train.generator=shared", "block=pre_ln recipe=paper"])
+@pytest.mark.parametrize("variant", ["train.detection_weight=1", "block=pre_ln recipe=paper"])
 def test_pretraining_step_can_be_captured(variant, captured_names):
     settings = load_settings(*ARGUMENTS, *variant.split())
     model = build_model(settings, 64)

@@ -60,7 +60,7 @@ def _clear_cached_results(empty_cache, monkeypatch):
 
 
 def test_step_with_generator_passes_and_keeps_the_random_state():
-    step, device = build_step("train.detection_weight=3", "train.generator=shared")
+    step, device = build_step("train.detection_weight=3")
     request = CheckRequest(step, KERNELS, device.torch_device, device.precision)
     random_state = torch.get_rng_state()
     assert request.compare_steps(request.build_comparison()).error is None

@@ -69,8 +69,7 @@ def test_state_dict_keys_of_ablations_and_classifier():
 
 
 def test_state_dict_keys_of_replaced_token_detection():
-    modules = DetectionModules(make_small_config(), load_settings("train.generator=narrow"))
-    assert_pinned("state_dict: detection", list(get_named_tensors(modules)))
+    assert_pinned("state_dict: detection", list(get_named_tensors(DetectionModules(make_small_config(), 0))))
 
 
 def test_fields_of_run_and_corpus_files(finished_run, corpus):
